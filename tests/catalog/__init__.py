@@ -5,15 +5,15 @@ nestings that take another path through the code. An entry is held to the whole 
 a saved state: `python -m tests.integration.test_stored_format`.
 """
 
-from tests.catalog import averages, long_runs, matrices, optax_names, released
-from tests.catalog.long_runs import within
+from tests.catalog import released, rules, wrappers
 from tests.catalog.released import signum
+from tests.catalog.wrappers import within
 
 __all__ = ["ALL", "NESTED", "PUBLIC", "RATE", "signum", "within"]
 
 RATE = 0.1  # the hyperparameter's value, where a test has no reason to choose another
 
-_MODULES = (released, optax_names, matrices, long_runs, averages)
+_MODULES = (released, rules, wrappers)
 
 PUBLIC = {name: make for module in _MODULES for name, make in module.PUBLIC.items()}
 NESTED = {name: make for module in _MODULES for name, make in module.VARIANTS.items()}

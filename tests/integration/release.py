@@ -61,6 +61,15 @@ def first_params():
     return random_tree() | {"b": random_tree(dtype=jnp.bfloat16)["b"]}
 
 
+def step(tx, grads, params, state):
+    """With every keyword that a saved transformation needs."""
+    return tx.step(grads, params, state, value=1.0, weight=2.0)
+
+
+def trained_state(tx):
+    return jax.device_get(train(tx, first_params(), gradients(3), step)[1])
+
+
 def results():
     """Objects that are neither transformations nor schedules, but may end up in a pickle."""
     params, tx = first_params(), CATALOG["chain"](0.1)
@@ -81,9 +90,9 @@ METHODS = {f"sgd.{name}": getattr(optx.sgd(0.1), name) for name in ("init", "upd
 METHODS |= {f"Rule.{name}": getattr(optx.Rule, name) for name in ("slots", "prepare", "apply")}
 
 
-def signatures(names):
+def signatures(names, methods=METHODS):
     """For each of these public callables, the name, kind and default of each parameter."""
-    callables = public_objects() | METHODS
+    callables = public_objects() | methods
     callables["GradientTransformation"] = functools.partial(
         optx.GradientTransformation.__init__, None
     )
@@ -196,23 +205,31 @@ def boxed_gradients():
     return grads[:5], grads[5:]
 
 
-def save():
-    def write(name, data):
-        with open(FOLDER / name, "xb") as file:
-            file.write(data)
+def write(file, data):
+    with open(file, "xb") as new:  # never over a saved one
+        new.write(data)
 
-    objects = {f"transformation/{name}": make() for name, make in TRANSFORMATIONS.items()}
-    for name, make in TRANSFORMATIONS.items():
-        objects[f"state/{name}"] = jax.device_get(train(make(), first_params(), gradients(3))[1])
-    for name, make in SCHEDULES.items():
+
+def save_pickles(folder, transformations, schedules, others):
+    objects = {f"transformation/{name}": make() for name, make in transformations.items()}
+    for name, make in transformations.items():
+        objects[f"state/{name}"] = trained_state(make())
+    for name, make in schedules.items():
         objects[f"schedule/{name}"] = (make(), make()(jnp.arange(14)).tolist())
-    objects |= {f"public/{name}": item for name, item in public_objects().items()} | results()
     # Each is pickled by itself, so that one that no longer loads hides no other.
-    write("pickles.pickle", pickle.dumps({name: pickle.dumps(x) for name, x in objects.items()}))
+    pickles = {name: pickle.dumps(x) for name, x in (objects | others).items()}
+    write(folder / "pickles.pickle", pickle.dumps(pickles))
 
-    surface = signatures(public_objects() | METHODS)
+
+def save_signatures(folder, surface):
     lines = (f"{json.dumps(name)}: {json.dumps(x)}" for name, x in surface.items())
-    write("signatures.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    write(folder / "signatures.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def save():
+    public = {f"public/{name}": item for name, item in public_objects().items()}
+    save_pickles(FOLDER, TRANSFORMATIONS, SCHEDULES, public | results())
+    save_signatures(FOLDER, signatures(public_objects() | METHODS))
 
     before, after = boxed_gradients()
     dicts, trees = {}, {}
@@ -222,9 +239,9 @@ def save():
         saved, trees[name] = run.as_dicts(), jax.device_get(run.tree)
         run.train(after)
         dicts[name] = {"saved": saved, "later": run.weights()}
-    write("boxed.msgpack", flax.serialization.msgpack_serialize(dicts))
+    write(FOLDER / "boxed.msgpack", flax.serialization.msgpack_serialize(dicts))
     with tempfile.TemporaryDirectory() as scratch:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(f"{scratch}/boxed", trees)
         archive = shutil.make_archive(f"{scratch}/archive", "zip", f"{scratch}/boxed")
-        write("boxed_orbax.zip", pathlib.Path(archive).read_bytes())
+        write(FOLDER / "boxed_orbax.zip", pathlib.Path(archive).read_bytes())

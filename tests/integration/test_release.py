@@ -11,21 +11,50 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.helpers import assert_close, assert_same_bits, through_step, types
-from tests.integration import release
+import optx
+from tests import catalog
+from tests.helpers import assert_close, assert_same_bits, types
+from tests.integration import additions, release
 
-PICKLES = pickle.loads((release.FOLDER / "pickles.pickle").read_bytes())
-SIGNATURES = json.loads((release.FOLDER / "signatures.json").read_text())
+RELEASES = {"0.1": release, "additions": additions}
+PICKLES = {k: pickle.loads((x.FOLDER / "pickles.pickle").read_bytes()) for k, x in RELEASES.items()}
+SIGNATURES = {
+    k: json.loads((x.FOLDER / "signatures.json").read_text()) for k, x in RELEASES.items()
+}
 BOXED = flax.serialization.msgpack_restore((release.FOLDER / "boxed.msgpack").read_bytes())
 
 
-def load(name):
-    return pickle.loads(PICKLES[name])
+def load(version, name):
+    return pickle.loads(PICKLES[version][name])
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_released_call_means_the_same(name):
-    old, new = SIGNATURES[name], release.signatures([name])[name]
+def each_saved(kind):
+    """Runs a test on every pickle of this kind, from every release."""
+    keys = ((version, key.partition("/")) for version in RELEASES for key in PICKLES[version])
+    pairs = [(version, name) for version, (prefix, _, name) in keys if prefix == kind]
+    return pytest.mark.parametrize(("version", "name"), pairs)
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_all_that_a_release_lists_is_saved(version):
+    listed = {
+        f"{k}/{x}" for k in ("transformation", "state") for x in RELEASES[version].TRANSFORMATIONS
+    }
+    listed |= {f"schedule/{name}" for name in RELEASES[version].SCHEDULES}
+    assert listed <= PICKLES[version].keys()
+
+
+def test_no_public_name_is_gone():
+    assert set(load("additions", "names")) <= release.public_objects().keys()
+    assert optx.multi_transform is optx.partition
+    assert optx.GradientTransformationExtraArgs is optx.GradientTransformation
+
+
+@pytest.mark.parametrize(("version", "name"), [(v, x) for v in RELEASES for x in SIGNATURES[v]])
+def test_a_released_call_means_the_same(version, name):
+    # `update` has a placeholder as the default of arguments that it also takes under Optax's names.
+    old = [[*p[:2], None if p[2] == "<required>" else p[2]] for p in SIGNATURES[version][name]]
+    new = release.signatures([name], RELEASES[version].METHODS)[name]
     # A parameter that was required may have gained a default.
     required = {parameter[0] for parameter in old if parameter[2] is None}
     new = [[key, kind, None if key in required else default] for key, kind, default in new]
@@ -35,45 +64,66 @@ def test_a_released_call_means_the_same(name):
     assert all(p in old or p[2] is not None or p[1].startswith("VAR_") for p in new)
 
 
-@pytest.mark.parametrize("name", [name for name in PICKLES if name.startswith("public/")])
-def test_a_pickled_class_or_function(name):
-    assert load(name) is release.public_objects()[name.removeprefix("public/")]
+@each_saved("public")
+def test_a_pickled_class_or_function(version, name):
+    assert load(version, f"public/{name}") is release.public_objects()[name]
 
 
-@pytest.mark.parametrize("name", release.TRANSFORMATIONS)
-def test_a_pickled_transformation_and_its_state(name):
-    old, new = load(f"transformation/{name}"), release.TRANSFORMATIONS[name]()
+@each_saved("transformation")
+def test_a_pickled_transformation_and_its_state(version, name):
+    old, new = load(version, f"transformation/{name}"), RELEASES[version].TRANSFORMATIONS[name]()
     assert (old, hash(old), repr(old)) == (new, hash(new), repr(new))
     assert pickle.loads(pickle.dumps(old)) == new
-    if name in release.released.PUBLIC and name != "chain":
+    if name in catalog.PUBLIC and not isinstance(old, optx.chain):
         assert dataclasses.replace(old) == new
 
-    params, state = release.first_params(), load(f"state/{name}")
+    params, state = release.first_params(), load(version, f"state/{name}")
     assert types(jax.eval_shape(lambda: state)) == types(jax.eval_shape(old.init, params))
     # The same program, so the same step. test_stored_format checks its numbers.
     programs = (
-        jax.jit(lambda *a, tx=tx: through_step(tx, *a)).lower(params, params, state).as_text()
+        jax.jit(lambda *a, tx=tx: release.step(tx, *a)).lower(params, params, state).as_text()
         for tx in (old, new)
     )
     assert len(set(programs)) == 1
 
 
-@pytest.mark.parametrize("name", release.SCHEDULES)
-def test_a_pickled_schedule(name):
-    schedule, values = load(f"schedule/{name}")
-    assert schedule == release.SCHEDULES[name]()
+@each_saved("later")
+def test_a_pickled_state_steps_as_it_did(version, name):
+    """For the options that have no saved state in `format_1/`."""
+    tx, state = load(version, f"transformation/{name}"), load(version, f"state/{name}")
+    actual, expected = additions.go_on(tx, state), load(version, f"later/{name}")
+    for key, value in expected["metrics"].items():
+        assert_close(actual["metrics"][key], value, 2**-7, 1e-3)
+    for key in ("params", "weights"):
+        assert_close(actual[key]["w"], expected[key]["w"], 1e-3, 1e-4)
+        assert_close(actual[key]["b"], expected[key]["b"], 2**-7, 1e-3)
+
+
+@each_saved("on-a-mesh")
+def test_a_pickled_transformation_that_names_an_axis(version, name):
+    old, new = load(version, f"on-a-mesh/{name}"), additions.ON_A_MESH[name]()
+    assert (old, hash(old), repr(old)) == (new, hash(new), repr(new))
+
+
+@each_saved("schedule")
+def test_a_pickled_schedule(version, name):
+    schedule, values = load(version, f"schedule/{name}")
+    assert schedule == RELEASES[version].SCHEDULES[name]()
     assert_close(jax.jit(schedule)(jnp.arange(len(values))), jnp.array(values))
 
 
-def test_pickled_results_and_methods():
+@pytest.mark.parametrize("version", RELEASES)
+def test_pickled_results_and_methods(version):
     fresh, params = release.results(), release.first_params()
-    assert load("by_path") == fresh["by_path"]
-    assert load("by_path")(params) == {"w": True, "b": False}
-    assert type(load("summary")) is type(fresh["summary"])
-    assert "trains all 2 leaves (20)" in repr(load("summary"))
-    assert "trains all 2 leaves (20)" in load("summary")._repr_html_()
-    assert load("report") == fresh["report"] and str(load("report")) == str(fresh["report"])
-    init, update = load("methods")
+    assert load(version, "by_path") == fresh["by_path"]
+    assert load(version, "by_path")(params) == {"w": True, "b": False}
+    assert type(load(version, "summary")) is type(fresh["summary"])
+    assert "trains all 2 leaves (20)" in repr(load(version, "summary"))
+    assert "trains all 2 leaves (20)" in load(version, "summary")._repr_html_()
+    assert load(version, "report") == fresh["report"] and str(load(version, "report")) == str(
+        fresh["report"]
+    )
+    init, update = load(version, "methods")
     state = jax.eval_shape(init, params)
     assert types(jax.eval_shape(update, params, state, params)) == types((params, state))
 

@@ -1,4 +1,4 @@
-"""Controls for a long run."""
+"""Wrappers and their options, beside those in `released.py`. Saved pickles name `within`."""
 
 import dataclasses
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import optx
+from tests.catalog.released import ONLY_W
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,8 @@ class within:
 
 
 PUBLIC = {
+    "freeze": lambda x: optx.freeze(optx.by_path({"*b": True}, False)),
+    "masked": lambda x: optx.masked(optx.adamw(x), ONLY_W),
     "offload": lambda x: optx.offload(optx.chain(optx.adam(x), optx.lookahead(sync_period=2))),
     "project": lambda x: optx.chain(optx.sgd(x), optx.project(within(1.5))),
     "record_norms": lambda x: optx.record_norms(optx.chain(optx.sgd(x, 0.9), optx.ema(0.9))),
@@ -26,7 +29,17 @@ PUBLIC = {
 }
 
 VARIANTS = {
-    "factor-by-leaf": lambda x: optx.scale(optx.by_path({"*b": x}, default=0.5)),
+    "averages-bfloat16": lambda x: optx.chain(
+        optx.sgd(0.1),
+        optx.lookahead(sync_period=2, momentum=0.5, state_dtype="bfloat16"),
+        optx.ema(optx.power_decay(x), every=2, state_dtype="bfloat16"),
+    ),
+    "inject_hyperparams": lambda x: optx.inject_hyperparams(optx.adamw)(
+        optx.linear_schedule(x, 0.0, 10), b1=x
+    ),
+    "lookahead-momentum": lambda x: optx.lookahead(
+        optx.sgd(0.1), 2, 0.7, start_step=1, momentum=x, nesterov=True
+    ),
     "scheduled-window": lambda x: optx.accumulate(
         optx.sgd(x, 0.9), optx.linear_schedule(1.0, 3.0, 2)
     ),

@@ -1,7 +1,6 @@
-"""Rules, links and composition that take their names from Optax."""
+"""Rules and their options, beside those in `released.py`."""
 
 import optx
-from tests.catalog.released import ONLY_W
 
 PUBLIC = {
     "adabelief": lambda x: optx.adabelief(x, weight_decay=0.1, nesterov=True),
@@ -9,8 +8,6 @@ PUBLIC = {
     "adamax": lambda x: optx.adamax(x),
     "ademamix": lambda x: optx.ademamix(x, b3=optx.linear_schedule(0.9, 0.99, 4)),
     "clip_by_block_rms": lambda x: optx.clip_by_block_rms(x),
-    "freeze": lambda x: optx.freeze(optx.by_path({"*b": True}, False)),
-    "masked": lambda x: optx.masked(optx.adamw(x), ONLY_W),
     "nadam": lambda x: optx.nadam(x),
     "nadamw": lambda x: optx.nadamw(x),
     "prodigy": lambda x: optx.prodigy(x, estim_lr0=0.1, estim_lr_coef=20.0, weight_decay=0.1),
@@ -19,7 +16,14 @@ PUBLIC = {
 }
 
 VARIANTS = {
-    "inject_hyperparams": lambda x: optx.inject_hyperparams(optx.adamw)(
-        optx.linear_schedule(x, 0.0, 10), b1=x
+    "factor-by-leaf": lambda x: optx.scale(optx.by_path({"*b": x}, default=0.5)),
+    "muon-options": lambda x: optx.muon(
+        x,
+        "polar_express",
+        ns_steps=2,
+        weight_decay=0.1,
+        adam_weight_decay=0.1,
+        normalize_neurons=True,
+        cautious_decay=True,
     ),
 }
