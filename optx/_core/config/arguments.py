@@ -17,14 +17,14 @@ Scalar: TypeAlias = chex.Numeric
 Scheduled: TypeAlias = Scalar | Schedule
 
 # A check takes a label such as "adamw: b1" and a value, and returns the value to keep.
-Check = Callable[[str, Any], Any]
+Check = Callable[[str, object], object]
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _scalar(label: str, value: Any) -> Any:
+def _scalar(label: str, value: object) -> Scalar:
     """The Python number that `value` holds, or `value` itself if it is traced."""
     if isinstance(value, str):
         raise TypeError(
@@ -45,7 +45,7 @@ def _scalar(label: str, value: Any) -> Any:
     return value
 
 
-def check_schedule(label: str, value: Any) -> Schedule:
+def check_schedule(label: str, value: object) -> Schedule:
     if isinstance(value, type):
         raise TypeError(f"{label} got {value.__name__} itself. Call it: {value.__name__}(...).")
     if not callable(value):
@@ -63,7 +63,7 @@ class Within:
     interval: str
     schedules: bool = False
 
-    def __call__(self, label: str, value: Any) -> Any:
+    def __call__(self, label: str, value: object) -> Any:
         if self.schedules and callable(value):
             return check_schedule(label, value)
         number = _scalar(label, value)
@@ -87,7 +87,7 @@ class Whole:
     static: bool = False
     high: int = 2**31 - 1
 
-    def __call__(self, label: str, value: Any) -> Any:
+    def __call__(self, label: str, value: object) -> Scalar:
         number = _scalar(label, value)
         if is_traced(number):
             if self.static:
@@ -107,13 +107,13 @@ class Whole:
 class OneOf:
     choices: tuple[str, ...]
 
-    def __call__(self, label: str, value: Any) -> str:
+    def __call__(self, label: str, value: object) -> str:
         if value not in self.choices:
             raise ValueError(f"{label} must be one of {self.choices}, got {value!r}.")
         return value
 
 
-def _flag(label: str, value: Any) -> bool:
+def _flag(label: str, value: object) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{label} must be True or False, got {value!r}.")
     return bool(value)
@@ -129,7 +129,7 @@ def check_storage(label: str, value: Any) -> str | None:
     return OneOf(("float64", "float32", "bfloat16", "float16", "int8"))(label, name)
 
 
-def check_state_dtype(label: str, value: Any) -> str | None:
+def check_state_dtype(label: str, value: object) -> str | None:
     name = check_storage(label, value)
     if name == "float16":
         raise ValueError(
@@ -139,14 +139,14 @@ def check_state_dtype(label: str, value: Any) -> str | None:
     return name
 
 
-def _mesh(label: str, value: Any) -> jax.sharding.AbstractMesh | None:
+def _mesh(label: str, value: object) -> jax.sharding.AbstractMesh | None:
     """A mesh less its devices, so that it can be pickled."""
     if value is not None and not isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh):
         raise TypeError(f"{label} must be a jax.sharding.Mesh, got {value!r}.")
     return None if value is None else value.abstract_mesh
 
 
-def check_weights_dtype(label: str, value: Any) -> str | None:
+def check_weights_dtype(label: str, value: object) -> str | None:
     name = check_storage(label, value)
     if name in ("float16", "int8"):
         raise ValueError(
@@ -159,7 +159,7 @@ def check_weights_dtype(label: str, value: Any) -> str | None:
 check_rate = Within("[0, inf)", schedules=True)
 
 
-def check_learning_rate(label: str, value: Any) -> Any:
+def check_learning_rate(label: str, value: object) -> Scheduled | None:
     return None if value is None else check_rate(label, value)
 
 
@@ -180,6 +180,6 @@ MomentDtype = Annotated[Any, check_storage]
 StateDtype = Annotated[Any, check_state_dtype]
 WeightsDtype = Annotated[Any, check_weights_dtype]
 # A tree of booleans shaped like the parameters or a prefix of them, or a function that gives one.
-Mask: TypeAlias = Any
+Mask: TypeAlias = Tree
 DeviceMesh = Annotated[Any, _mesh]
 AxisName = Annotated[Any, lambda _, name: tuple(name) if isinstance(name, list) else name]

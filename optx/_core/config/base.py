@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, dataclass_transform
 import jax
 import numpy as np
 
-from optx._core.config.arguments import Check, is_traced
+from optx._core.config.arguments import Check, Tree, is_traced
 from optx._core.config.signature import PlainSignature
 
 
@@ -22,7 +22,7 @@ class Config:
 
     # Checks that go by an argument's name, for fields whose annotation carries none.
     _default_checks: ClassVar[dict[str, Check]] = {}
-    __dataclass_fields__: ClassVar[dict[str, Any]]
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
     # Whether a display may lay the arguments out itself, in place of `repr`.
     _shows_arguments: ClassVar[bool] = True
 
@@ -53,7 +53,7 @@ class Config:
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def _arguments(self) -> Iterator[tuple[str | None, Any]]:
+    def _arguments(self) -> Iterator[tuple[str | None, object]]:
         """The (keyword, value) pairs that rebuild this object; defaults are left out."""
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -61,7 +61,7 @@ class Config:
                 yield None if field.name == "inner" else field.name, value
 
     @functools.cached_property
-    def _key(self) -> Any:
+    def _key(self) -> object:
         return type(self), tuple((name, by_value(value)) for name, value in self._arguments())
 
     def __eq__(self, other: object) -> bool:
@@ -70,7 +70,7 @@ class Config:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self._fields()
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class Config:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-def check_in(annotation: Any, value: Any) -> Check | None:
+def check_in(annotation: object, value: object) -> Check | None:
     """The check that an annotation carries. In `X | None`, the value None needs none."""
     options = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated:
@@ -88,10 +88,10 @@ def check_in(annotation: Any, value: Any) -> Check | None:
     return None
 
 
-def by_value(tree: Any) -> Hashable:
+def by_value(tree: Tree) -> Hashable:
     """A hashable stand-in that is equal for equal trees."""
 
-    def freeze(leaf: Any) -> Hashable:
+    def freeze(leaf: object) -> Hashable:
         if isinstance(leaf, jax.Array | np.ndarray) and not is_traced(leaf):
             return leaf.item() if leaf.ndim == 0 else (leaf.shape, np.asarray(leaf).tobytes())
         return leaf if isinstance(leaf, Hashable) and not is_traced(leaf) else ("id", id(leaf))

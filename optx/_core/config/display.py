@@ -1,7 +1,7 @@
 """A transformation as nested text and HTML, for notebooks."""
 
 import html
-from typing import Any
+from typing import TypeGuard
 
 from optx._core.config.base import Config
 
@@ -13,28 +13,22 @@ MONOSPACE = "font-family:var(--jp-code-font-family,monospace);font-size:13px;lin
 RULE = "rgba(128,128,128,.4)"
 
 
-def shorten(value: Any) -> str:
+def shorten(value: object) -> str:
     text = getattr(value, "__name__", None) if callable(value) else None
     text = text or " ".join(repr(value).split())
     is_long = len(text) > _LONGEST_VALUE and not (callable(value) and isinstance(value, Config))
     return text[: _LONGEST_VALUE - 3] + "..." if is_long else text
 
 
-def holds_links(value: Any) -> bool:
+def holds_links(value: object) -> TypeGuard[Config | dict[str, Config]]:
     if isinstance(value, dict):
         return any(map(holds_links, value.values()))
     return isinstance(value, Config) and hasattr(value, "step")
 
 
-def _title_and_arguments(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
-    if not value._shows_arguments:
-        return repr(value), []
-    return type(value).__name__, list(value._arguments())
-
-
-def as_text(value: Any, indent: int = 0) -> str:
+def as_text(value: object, indent: int = 0) -> str:
     """The call that makes `value`, broken over lines where it is long."""
-    if isinstance(value, dict) and holds_links(value):
+    if holds_links(value) and isinstance(value, dict):
         opening, closing, items = "{", "}", [(f"{k!r}: ", v) for k, v in value.items()]
     elif isinstance(value, Config) and value._shows_arguments:
         opening, closing = f"{type(value).__name__}(", ")"
@@ -53,10 +47,11 @@ def as_html(link: Config) -> str:
     return f'<div style="{MONOSPACE}">{_box(link, None)}</div>'
 
 
-def _box(value: Any, name: Any) -> str:
+def _box(value: Config | dict[str, Config], name: str | None) -> str:
     if isinstance(value, dict):
         return "".join(_box(link, label) for label, link in value.items())
-    title, arguments = _title_and_arguments(value)
+    title = type(value).__name__ if value._shows_arguments else repr(value)
+    arguments = list(value._arguments()) if value._shows_arguments else []
     settings = "".join(
         f' <span style="margin-left:.6em"><span style="opacity:.7">{html.escape(str(key))}=</span>'
         f"{html.escape(shorten(item))}</span>"

@@ -11,14 +11,9 @@ class PlainSignature:
     def __get__(self, instance: object, owner: type) -> inspect.Signature:
         if instance is not None:  # a schedule is called with a step, not with its arguments
             raise AttributeError("__signature__")
-        _, *parameters = inspect.signature(
-            vars(_constructor_of(owner))["__init__"]
-        ).parameters.values()
+        init = inspect.getattr_static(owner, "__init__")
+        _, *parameters = inspect.signature(init).parameters.values()
         return inspect.Signature([_plain(parameter) for parameter in parameters])
-
-
-def _constructor_of(owner: type) -> type:
-    return next(cls for cls in owner.__mro__ if "__init__" in vars(cls))
 
 
 def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
@@ -26,7 +21,7 @@ def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(annotation=parameter.empty if kind is Any else kind)
 
 
-def _plain_type(annotation: Any) -> Any:
+def _plain_type(annotation: object) -> Any:
     options = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated:
         return _plain_type(options[0])

@@ -4,8 +4,7 @@ Flax passes boxes to some calls and bare arrays to others, so a box adds nothing
 """
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import jax
 
@@ -28,7 +27,7 @@ def is_box(node: object) -> bool:
 def unboxed(tree: Tree) -> Tree:
     """`tree` with each box around a single array replaced by that array."""
 
-    def unbox(node: Any) -> Any:
+    def unbox(node: Tree) -> Tree:
         inside = jax.tree.leaves(node, lambda x: x is None)
         return inside[0] if len(inside) == 1 else node
 
@@ -41,7 +40,7 @@ def refit_boxes(slots: Tree, params: Tree) -> Tree:
     Flax shards whatever a box holds as the box says, which for such a slot would not divide.
     """
 
-    def refit(param: Any, box: Any) -> Any:
+    def refit(param: Tree, box: Tree) -> Tree:
         arrays = jax.tree.leaves((box, param))
         if not is_box(box) or len(arrays) != 2 or arrays[0].shape == arrays[1].shape:
             return box
@@ -58,7 +57,9 @@ def refit_boxes(slots: Tree, params: Tree) -> Tree:
     return jax.tree.map(refit, params, slots, is_leaf=lambda x: x is None or is_box(x))
 
 
-def _refit_sharding(sharding: Any, shape: tuple[int, ...], full: tuple[int, ...]) -> Any:
+def _refit_sharding(
+    sharding: jax.NamedSharding | Iterable[Hashable], shape: tuple[int, ...], full: tuple[int, ...]
+) -> jax.NamedSharding | Iterable[Hashable]:
     if isinstance(sharding, jax.NamedSharding):
         return sharding.update(spec=_refit_sharding(sharding.spec, shape, full))
     axes = shared_axes(sharding, shape, full)
@@ -66,8 +67,8 @@ def _refit_sharding(sharding: Any, shape: tuple[int, ...], full: tuple[int, ...]
 
 
 def shared_axes(
-    axes: Sequence[Any], shape: tuple[int, ...], full: tuple[int, ...]
-) -> tuple[Any, ...]:
+    axes: Iterable[Hashable], shape: tuple[int, ...], full: tuple[int, ...]
+) -> tuple[Hashable, ...]:
     """A parameter's mesh `axes`, kept only where a slot has the parameter's full length."""
     is_reduction = len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full))
     padded = (*axes, *[None] * len(full))

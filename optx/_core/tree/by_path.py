@@ -12,7 +12,7 @@ from optx._core.tree.leaves import mask_leaves, present
 from optx._core.tree.paths import nearest
 
 
-def _check_rules(label: str, value: Any) -> dict[str, Any]:
+def _check_rules(label: str, value: object) -> dict[str, object]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise TypeError(f'{label} must be a dict such as {{"*/bias": False}}, got {value!r}.')
     return dict(value)
@@ -38,14 +38,14 @@ class by_path(Config):
     default: Any
 
     @functools.cached_property
-    def _key(self) -> Any:
+    def _key(self) -> object:
         return by_value((list(self.rules.items()), self.default))  # the order of the rules counts
 
     def __call__(self, params: Tree) -> Tree:
         layout = Layout(params)
         paths = ["/".join(path) for path in layout.paths]
         absent = tuple(f"{path}/" for path, x in zip(paths, layout.leaves) if x is None)
-        chosen: dict[str, Any] = {}
+        chosen: dict[str, object] = {}
         for pattern, value in self.rules.items():
             matches = [path for path in paths if fnmatch.fnmatchcase(path, pattern)]
             if not matches and not pattern.startswith(absent):

@@ -28,7 +28,7 @@ class Layout:
     """
 
     def __init__(self, tree: Tree, noun: str = "parameters") -> None:
-        self._structure: Any
+        self._structure: Any  # mypy cannot resolve JAX's PyTreeDef
         self.leaves, self._structure = jax.tree.flatten(tree, is_none)
         self.tree = tree
         self.noun = noun
@@ -37,7 +37,7 @@ class Layout:
     def paths(self) -> list[Path]:
         return [path for path, _ in flatten_with_paths(self.tree)]
 
-    def build(self, leaves: Iterable[Any]) -> Tree:
+    def build(self, leaves: Iterable[object]) -> Tree:
         return jax.tree.unflatten(self._structure, leaves)
 
     def read(self, tree: Tree, noun: str) -> Leaves:
@@ -65,7 +65,7 @@ class Layout:
             leaves = [by_path.get(path) for path, _ in flatten_with_paths(tree)]
         return jax.tree.unflatten(structure, combine(old, leaves))
 
-    def spread(self, spec: Any, label: str, wanted: Leaves) -> Leaves:
+    def spread(self, spec: Tree, label: str, wanted: Leaves) -> Leaves:
         """A value for each wanted leaf, from a prefix tree or a function that returns one."""
         if not self.leaves:
             return []
@@ -95,7 +95,7 @@ class Layout:
             )
         return values
 
-    def mask(self, spec: Any, label: str, wanted: Leaves) -> list[bool]:
+    def mask(self, spec: Tree, label: str, wanted: Leaves) -> list[bool]:
         """Like `spread`, for booleans. No mask at all selects everything."""
         if spec is None:
             return [leaf is not None for leaf in wanted]
@@ -112,7 +112,7 @@ class Layout:
     def _nodes(self) -> set[Path]:
         return {prefix for path in self.paths for prefix in prefixes(path)}
 
-    def _entries(self, spec: Any, root: Path) -> Iterator[tuple[Path, Any]]:
+    def _entries(self, spec: Tree, root: Path) -> Iterator[tuple[Path, object]]:
         """The values in a prefix tree. A tuple that mirrors no part of our tree is one value."""
         for path, node in flatten_with_paths(spec, lambda x: x is None or _is_tuple(x)):
             path = (*root, *path)
@@ -124,7 +124,7 @@ class Layout:
                 yield path, node
 
     @functools.cached_property
-    def _keyless_nodes(self) -> dict[Path, Any]:
+    def _keyless_nodes(self) -> dict[Path, tuple[type, object]]:
         return keyless_nodes(self.tree)
 
     def _check_keyless_nodes(self, tree: Tree, subject: str) -> None:
@@ -143,13 +143,13 @@ def _is_tuple(node: object) -> bool:
     return type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_fields"))
 
 
-def _children(node: tuple[Any, ...], path: Path) -> dict[Path, Any]:
+def _children(node: tuple[object, ...], path: Path) -> dict[Path, object]:
     keys = getattr(node, "_fields", range(len(node)))
     return {(*path, str(key)): child for key, child in zip(keys, node)}
 
 
-def _by_path(tree: Tree) -> dict[Path, Any]:
-    def is_hole(node: Any) -> bool:
+def _by_path(tree: Tree) -> dict[Path, object]:
+    def is_hole(node: object) -> bool:
         return node is None or is_masked_node(node)
 
     leaves = flatten_with_paths(tree, is_hole)
@@ -166,7 +166,7 @@ def _check_distinct(paths: list[Path]) -> None:
         )
 
 
-def _unmatched(these: dict[Path, Any], those: dict[Path, Any]) -> list[Path]:
+def _unmatched(these: dict[Path, object], those: dict[Path, object]) -> list[Path]:
     """Paths to real leaves in `these` for which `those` has neither a leaf nor a None above."""
     return [
         path

@@ -10,13 +10,15 @@ import numpy as np
 # One entry for each leaf of the user's tree, with None where there is nothing to work on.
 Leaves: TypeAlias = list[Any]
 
+_ARRAY_TYPES = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
+
 
 def is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
+    return isinstance(leaf, _ARRAY_TYPES)
 
 
-def is_trainable(leaf: Any) -> bool:
-    if is_array(leaf):
+def is_trainable(leaf: object) -> bool:
+    if isinstance(leaf, _ARRAY_TYPES):
         return jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
     return isinstance(leaf, float | complex)
 
@@ -26,20 +28,20 @@ def is_masked_node(node: object) -> bool:
     return getattr(type(node), "_fields", None) == ()
 
 
-def combine(base: Sequence[Any], top: Sequence[Any]) -> Leaves:
+def combine(base: Sequence[object], top: Sequence[object]) -> Leaves:
     """`top`, with `base` filling its gaps."""
     return [old if new is None else new for old, new in zip(base, top)]
 
 
-def mask_leaves(leaves: Sequence[Any], keep: Iterable[bool]) -> Leaves:
+def mask_leaves(leaves: Sequence[object], keep: Iterable[bool]) -> Leaves:
     return [leaf if kept else None for leaf, kept in zip(leaves, keep)]
 
 
-def present(leaves: Sequence[Any]) -> list[bool]:
+def present(leaves: Sequence[object]) -> list[bool]:
     return [leaf is not None for leaf in leaves]
 
 
-def map_leaves(function: Callable[..., Any], *columns: Sequence[Any]) -> Leaves:
+def map_leaves(function: Callable[..., object], *columns: Sequence[object]) -> Leaves:
     """Maps over leaves, giving None wherever an argument is None."""
     return [None if any(leaf is None for leaf in row) else function(*row) for row in zip(*columns)]
 

@@ -16,13 +16,13 @@ def is_none(node: object) -> bool:
     return node is None
 
 
-def _path(keys: Iterable[Any]) -> Path:
+def _path(keys: Iterable[object]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def flatten_with_paths(
-    tree: Tree, is_leaf: Callable[[Any], bool] = is_none
-) -> list[tuple[Path, Any]]:
+    tree: Tree, is_leaf: Callable[[object], bool] = is_none
+) -> list[tuple[Path, Tree]]:
     """Each leaf, None included, with its path."""
     found = []
     for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or is_box(x)):
@@ -34,11 +34,11 @@ def flatten_with_paths(
     return found
 
 
-def keyless_nodes(tree: Tree) -> dict[Path, Any]:
+def keyless_nodes(tree: Tree) -> dict[Path, tuple[type, object]]:
     """The type and auxiliary data of each node whose children have only positions for names."""
     nodes, keyless = {}, set()
 
-    def visit(keys: tuple[Any, ...], node: Any) -> bool:
+    def visit(keys: jax.tree_util.KeyPath, node: Tree) -> bool:
         nodes[keys] = node
         if keys and isinstance(keys[-1], jax.tree_util.FlattenedIndexKey):
             keyless.add(keys[:-1])
