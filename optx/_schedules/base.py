@@ -6,20 +6,20 @@ subtracted in a type that holds them, and become floats last.
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optx._core.config.arguments import Check
+from optx._core.config.arguments import Check, Scalar
 from optx._core.config.base import Config
 from optx._core.numerics.arithmetic import safe_divide
 from optx._core.numerics.dtypes import standard_promotion
 
 # A JAX array, or NumPy's float64 for steps that JAX would wrap round. Never negative.
-Step: TypeAlias = Any
+Step: TypeAlias = Array | np.ndarray
 
 
 class BaseSchedule(Config):
@@ -33,7 +33,7 @@ class BaseSchedule(Config):
         raise NotImplementedError
 
 
-def as_step(count: Any) -> Step:
+def as_step(count: ArrayLike) -> Step:
     """`count` in a type that holds it. Before step 0, a schedule has its first value."""
     if isinstance(count, int | float | np.ndarray | np.generic):
         exact = np.asarray(count, np.float64)
@@ -43,7 +43,7 @@ def as_step(count: Any) -> Step:
     return step if _is_integer(step) else as_float(step)
 
 
-def as_float(x: Any) -> Array:
+def as_float(x: ArrayLike) -> Array:
     return jnp.asarray(x, float)
 
 
@@ -51,7 +51,7 @@ def _is_integer(x: Step) -> bool:
     return jnp.issubdtype(x.dtype, jnp.integer)
 
 
-def as_length(length: Any, step: Step) -> Any:
+def as_length(length: Scalar, step: Step) -> Scalar:
     """A number of steps, from 0 up: of `step`'s integer type if that holds it, or else a float."""
     if isinstance(length, Array):
         length = jnp.maximum(length, 0)
@@ -63,7 +63,7 @@ def as_length(length: Any, step: Step) -> Any:
     return float(length)
 
 
-def reached(step: Step, boundary: Any) -> Any:
+def reached(step: Step, boundary: Scalar) -> Array | np.ndarray:
     if _is_integer(step) and not isinstance(boundary, Array):
         boundary = math.ceil(boundary)
         if boundary > np.iinfo(step.dtype).max:
@@ -71,29 +71,29 @@ def reached(step: Step, boundary: Any) -> Any:
     return step >= as_length(boundary, step)
 
 
-def since(step: Step, start: Any) -> Step:
+def since(step: Step, start: Scalar) -> Step:
     """The steps that have passed since `start`: 0 until it is reached."""
     return (step - as_length(start, step)) * reached(step, start)
 
 
-def progress(step: Step, start: Any, length: Any, if_empty: float = 1.0) -> Array:
+def progress(step: Step, start: Scalar, length: Scalar, if_empty: float = 1.0) -> Array:
     """How far `step` is through the `length` steps from `start`, from 0 to 1."""
     share = safe_divide(as_float(since(step, start)), jnp.maximum(as_float(length), 0), if_empty)
     return jnp.minimum(share, 1)
 
 
-def line(start: Any, end: Any, share: Array) -> Array:
+def line(start: Scalar, end: Scalar, share: Array) -> Array:
     return as_float(start) * (1 - share) + as_float(end) * share
 
 
-def cosine(start: Any, end: Any, share: Array, exponent: Any = 1.0) -> Array:
+def cosine(start: Scalar, end: Scalar, share: Array, exponent: Scalar = 1.0) -> Array:
     return line(end, start, (0.5 + 0.5 * jnp.cos(jnp.pi * share)) ** exponent)
 
 
 def tuple_of(check: Check) -> Check:
     """A check for a list, from the check for its items."""
 
-    def check_each(label: str, values: Any) -> tuple[Any, ...]:
+    def check_each(label: str, values: object) -> tuple[object, ...]:
         if isinstance(values, Mapping | str) or not isinstance(values, Iterable):
             raise TypeError(f"{label} must be a list, got {values!r}.")
         return tuple(check(f"{label}[{i}]", value) for i, value in enumerate(values))

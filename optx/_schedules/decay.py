@@ -1,12 +1,11 @@
 """Schedules with a single phase."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import Flag, NonNegative, Positive, Real
+from optx._core.config.arguments import Flag, NonNegative, Positive, Real, Scalar
 from optx._schedules.base import (
     BaseSchedule,
     Step,
@@ -112,7 +111,7 @@ class exponential_decay(BaseSchedule):
         return jnp.where(decays & past_the_end, last, value)
 
 
-def _power(base: Any, exponent: Array) -> Array:
+def _power(base: Scalar, exponent: Array) -> Array:
     if isinstance(base, float) and abs(base - 1) < 0.01:
         # Rounded to float32, such a base would lose most of its distance from 1.
         return jnp.exp(exponent * math.log(base))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,7 +32,7 @@ from optx._schedules.base import (
 _check_non_negative = Within("[0, inf)")
 
 
-def _check_scales(label: str, value: Any) -> dict[Any, Any]:
+def _check_scales(label: str, value: object) -> dict[Scalar, Scalar]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{label} must be a dict from step to factor, got {value!r}.")
     return {
@@ -45,7 +45,9 @@ Scales = Annotated[Mapping[int, float], _check_scales]
 Share = Annotated[Scalar, Within("[0, 1]")]
 
 
-def _through(step: Step, ramp: Callable[..., Array], points: Sequence[tuple[Any, Any]]) -> Array:
+def _through(
+    step: Step, ramp: Callable[..., Array], points: Sequence[tuple[Scalar, Scalar]]
+) -> Array:
     """Ramps from each `(step, value)` point to the next, and stays at the last."""
     value = jnp.full(step.shape, as_float(points[0][1]))
     for (start, first), (end, last) in itertools.pairwise(points):

@@ -1,6 +1,6 @@
 """The decay of an average whose length grows with the run."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +14,14 @@ from optx._schedules.base import BaseSchedule, Step, as_float, as_step
 check_sigma_rel = Within("(0, 0.3]")
 
 
-def power_exponent(sigma_rel: Any) -> Any:
+def power_exponent(sigma_rel: Scalar) -> Scalar:
     """The `gamma` for which weights that grow as `t**gamma` have the width `sigma_rel`.
 
     With `x = gamma + 2` and `s = sigma_rel**-2`, the width's equation is the cubic
     `x**3 + x**2 - s*x + s = 0`. This is its largest root, by Viete's formula. A Python number
     gives a result in float64.
     """
-    xp: Any = jnp if isinstance(sigma_rel, Array) else np
+    xp = jnp if isinstance(sigma_rel, Array) else np
     s = sigma_rel**-2
     radius = xp.sqrt(3 * s + 1) / 3
     angle = xp.arccos(-(1 + 18 * s) / 27 / radius**3)

@@ -127,7 +127,7 @@ class warmup_stable_decay_schedule(BaseSchedule):
         return jnp.where(reached(step, plateau_end), falling, rising)
 
 
-def _check_cycle(label: str, keywords: Any) -> dict[Any, Any]:
+def _check_cycle(label: str, keywords: Any) -> dict[str | None, object]:
     return dict(warmup_cosine_decay_schedule(**keywords)._arguments())
 
 
