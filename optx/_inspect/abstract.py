@@ -1,7 +1,8 @@
 """The shapes and shardings of a state, worked out without allocating it."""
 
 import math
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
@@ -9,24 +10,30 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from optx._core.backend.sharding import axis_names
 from optx._core.chain import as_link
 from optx._core.config.arguments import Tree
+from optx._core.link import Link
 from optx._core.owners import bookkeeping, is_reduction, owners
 from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import combine, is_array, mask_leaves
+from optx._core.tree.leaves import Leaves, combine, is_array, mask_leaves
 from optx._core.tree.paths import flatten_with_paths, show
 
+# Where an array goes. None leaves that to `jit`.
+Placement: TypeAlias = Sharding | PartitionSpec | None
 
-def abstract_state(tx: Any, params: Tree) -> Tree:
+
+def abstract_state(tx: Link, params: Tree) -> Tree:
     return _trace_init(tx, params)[1]
 
 
-def _trace_init(tx: Any, params: Tree) -> tuple[Any, Tree]:
+def _trace_init(tx: Link, params: Tree) -> tuple[list[jax.core.ShapedArray], Tree]:
+    """The types of the state's arrays, which name their memory, and the state in outline."""
     layout = Layout(params)
     arrays = mask_leaves(layout.leaves, map(is_array, layout.leaves))
 
-    def init(arrays: list[Any]) -> Tree:
+    def init(arrays: Leaves) -> Tree:
         return tx.init(layout.build(combine(layout.leaves, arrays)))
 
-    return jax.make_jaxpr(init, return_shape=True)(arrays)
+    traced, state = jax.make_jaxpr(init, return_shape=True)(arrays)
+    return traced.out_avals, state
 
 
 def state_shardings(
@@ -65,10 +72,10 @@ def state_shardings(
     if split is not None:
         _check_split(split, replicated)
 
-    traced, state = _trace_init(as_link("state_shardings: tx", tx), params)
+    types, state = _trace_init(as_link("state_shardings: tx", tx), params)
     paths = [path for path, x in flatten_with_paths(state) if x is not None]
     unsplit, shardings = bookkeeping(state), []
-    for path, x, owner in zip(paths, traced.out_avals, owners(state, layout, sharded)):
+    for path, x, owner in zip(paths, types, owners(state, layout, sharded)):
         sharding = replicated
         if owner is not None and is_reduction(x.shape, arrays[owner].shape):
             sharding = _reduced(given[owner], x.shape, arrays[owner].shape)
@@ -80,14 +87,14 @@ def state_shardings(
     return jax.tree.unflatten(jax.tree.structure(state), shardings)
 
 
-def _on_host(sharding: Any) -> Any:
+def _on_host(sharding: Placement) -> Placement:
     # `jit` reads a bare spec as device memory. It takes one only where a mesh is set.
     if isinstance(sharding, PartitionSpec) and not jax.sharding.get_abstract_mesh().empty:
         sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
     return sharding.with_memory_kind("pinned_host") if isinstance(sharding, Sharding) else sharding
 
 
-def _check_split(split: Any, sharding: Any) -> None:
+def _check_split(split: str | tuple[str, ...], sharding: Placement) -> None:
     if not all(isinstance(name, str) for name in axis_names(split)):
         raise TypeError(
             f"state_shardings: split must be a mesh axis's name, or a tuple of them, got {split!r}."
@@ -97,7 +104,7 @@ def _check_split(split: Any, sharding: Any) -> None:
         raise ValueError(f"state_shardings: split={unknown[0]!r} is not among the axes {known}.")
 
 
-def _axis_sizes(sharding: Any) -> dict[Any, int]:
+def _axis_sizes(sharding: Placement) -> dict[Hashable, int]:
     if isinstance(sharding, NamedSharding):
         return dict(sharding.mesh.shape)
     if isinstance(sharding, PartitionSpec) and not jax.sharding.get_abstract_mesh().empty:
@@ -108,18 +115,18 @@ def _axis_sizes(sharding: Any) -> dict[Any, int]:
     )
 
 
-def _axes_of(sharding: Any) -> tuple[Any, ...]:
+def _axes_of(sharding: Placement) -> tuple[Hashable, ...]:
     spec = sharding if isinstance(sharding, PartitionSpec) else getattr(sharding, "spec", ())
     return tuple(spec)
 
 
-def _reduced(sharding: Any, shape: tuple[int, ...], full: tuple[int, ...]) -> Any:
+def _reduced(sharding: Placement, shape: tuple[int, ...], full: tuple[int, ...]) -> Placement:
     if shape == full:
         return sharding
     return _with_spec(sharding, [a if n > 1 else None for a, n in zip(_axes_of(sharding), shape)])
 
 
-def _split(sharding: Any, shape: tuple[int, ...], names: tuple[Any, ...]) -> Any:
+def _split(sharding: Placement, shape: tuple[int, ...], names: tuple[Hashable, ...]) -> Placement:
     """`sharding`, with one axis of `shape` spread over those of `names` that it does not use."""
     sizes = _axis_sizes(sharding)
     axes = [
@@ -134,7 +141,7 @@ def _split(sharding: Any, shape: tuple[int, ...], names: tuple[Any, ...]) -> Any
     return sharding
 
 
-def _with_spec(sharding: Any, axes: Any) -> Any:
+def _with_spec(sharding: Placement, axes: Sequence[Hashable]) -> Placement:
     if isinstance(sharding, NamedSharding):
         return NamedSharding(sharding.mesh, PartitionSpec(*axes), memory_kind=sharding.memory_kind)
     return PartitionSpec(*axes) if isinstance(sharding, PartitionSpec) else sharding

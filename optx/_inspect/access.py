@@ -20,10 +20,10 @@ from optx._inspect.find import Found, exactly, find
 
 
 def _has_rate(record: Record) -> bool:
-    return "learning_rate" in (_declared(record, "metrics") or {})
+    return "learning_rate" in _metrics_of(record)
 
 
-def _rate_holder(state: Any, name: str | None) -> RuleState | InjectState:
+def _rate_holder(state: Tree, name: str | None) -> RuleState | InjectState:
     entries = [entry for entry in find(state, name) if _has_rate(entry.record)]
     # The rates inside `inject_hyperparams` follow from its own.
     injected = (e.record.inner for e in entries if isinstance(e.record, InjectState))
@@ -42,12 +42,15 @@ def _rate_holder(state: Any, name: str | None) -> RuleState | InjectState:
     )
 
 
-def _declared(record: Record, method: str) -> Any:
-    """What one of a record's optional methods gives, or None."""
-    return getattr(unboxed(record), method)() if hasattr(record, method) else None
+def _metrics_of(record: Record) -> dict[str, Array]:
+    return unboxed(record).metrics() if hasattr(record, "metrics") else {}
 
 
-def get_learning_rate(state: Any, name: str | None = None) -> Array:
+def _weights_of(record: Record) -> EvalWeights | None:
+    return unboxed(record).eval_weights() if hasattr(record, "eval_weights") else None
+
+
+def get_learning_rate(state: Tree, name: str | None = None) -> Array:
     """The pinned rate if there is one, else the rate last used; before any step, the first.
 
     Args:
@@ -61,7 +64,7 @@ def get_learning_rate(state: Any, name: str | None = None) -> Array:
     return unboxed(_rate_holder(state, name)).metrics()["learning_rate"]
 
 
-def set_learning_rate(state: Any, value: "Scalar | None", name: str | None = None) -> Any:
+def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = None) -> Tree:
     """A state whose learning rate is pinned to `value`. Nothing recompiles.
 
     Args:
@@ -77,12 +80,12 @@ def set_learning_rate(state: Any, value: "Scalar | None", name: str | None = Non
     record = _rate_holder(state, name)
 
     template = unboxed(record.pinned_rate)
-    rate: Any = NOT_PINNED if value is None else value
+    rate: Scalar = NOT_PINNED if value is None else value
     is_per_replica = jnp.ndim(template) and getattr(value, "shape", ()) == template.shape
     if value is not None and not is_per_replica:
         rate = Within("[0, inf)")("set_learning_rate: value", value)
 
-    def filled(field: Tree, x: Any) -> Tree:
+    def filled(field: Tree, x: Scalar) -> Tree:
         """`field`, which may be in a box, holding `x` on the devices of the state."""
         return jax.tree.map(
             lambda _: jnp.where(False, template, jnp.asarray(x, template.dtype)), field
@@ -98,7 +101,7 @@ def set_learning_rate(state: Any, value: "Scalar | None", name: str | None = Non
     )
 
 
-def metrics(state: Any) -> dict[str, Array]:
+def metrics(state: Tree) -> dict[str, Array]:
     """A flat dict of scalars keyed `link/metric`, at no pass over the parameters.
 
     The metrics are `count`, `learning_rate`, `grad_norm` (before clipping), `loss_scale`, `skipped`
@@ -114,11 +117,11 @@ def metrics(state: Any) -> dict[str, Array]:
     return {
         f"{entry.name}/{metric}": jnp.copy(value)
         for entry in find(state)
-        for metric, value in (_declared(entry.record, "metrics") or {}).items()
+        for metric, value in _metrics_of(entry.record).items()
     }
 
 
-def scale_loss(loss: Any, state: Any) -> Array:
+def scale_loss(loss: Any, state: Tree) -> Array:
     """`loss`, in float32 or wider, times the current scale of the `loss_scale` in `state`.
 
     Examples:
@@ -137,7 +140,7 @@ def scale_loss(loss: Any, state: Any) -> Array:
 
 
 def _keepers(entries: list[Found]) -> list[tuple[Found, EvalWeights]]:
-    declared = ((entry, _declared(entry.record, "eval_weights")) for entry in entries)
+    declared = ((entry, _weights_of(entry.record)) for entry in entries)
     return [(entry, weights) for entry, weights in declared if weights is not None]
 
 
@@ -166,7 +169,7 @@ def _weights(name: str, weights: EvalWeights, layout: Layout, params: Leaves) ->
     return map_leaves(lambda x, p: weights.formula(on_device(jnp.asarray(x)), p), leaves, params)
 
 
-def eval_params(state: Any, params: Tree, name: str | None = None) -> Tree:
+def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
     """The weights to evaluate or ship, with the structure and dtypes of `params`.
 
     They are the EMA, else lookahead's slow weights, else the schedule-free average, else `params`.

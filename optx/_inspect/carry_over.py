@@ -5,7 +5,7 @@ import contextlib
 import operator
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optx._core.backend.sharding import on_device
-from optx._core.config.arguments import is_traced
+from optx._core.config.arguments import Tree, is_traced
 from optx._core.numerics.dtypes import standard_promotion
 from optx._core.tree.paths import Path, flatten_with_paths, show
 from optx._inspect.from_optax import from_optax
@@ -38,7 +38,7 @@ class Report(NamedTuple):
         return "\n".join(lines)
 
 
-def carry_over(old_state: Any, new_state: Any) -> tuple[Any, Report]:
+def carry_over(old_state: Tree, new_state: Tree) -> tuple[Tree, Report]:
     """Fills a fresh state with whatever still fits from an old one, which may be Optax's.
 
     Arrays are matched by link name, path and shape. A link is still found after a wrapper or a
@@ -82,7 +82,7 @@ def carry_over(old_state: Any, new_state: Any) -> tuple[Any, Report]:
     return jax.tree.unflatten(jax.tree.structure(new_state), leaves), report
 
 
-def _arrays(state: Any) -> dict[Path, Any]:
+def _arrays(state: Tree) -> dict[Path, ArrayLike]:
     return {path: leaf for path, leaf in flatten_with_paths(state) if leaf is not None}
 
 
@@ -90,7 +90,7 @@ def _taken(matches: Matches) -> set[Path]:
     return {path for source in matches.values() for path in source.paths}
 
 
-def _no_mesh() -> Any:
+def _no_mesh() -> contextlib.AbstractContextManager[object]:
     return (
         contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
     )
@@ -229,7 +229,7 @@ def _left_behind(old: list[Part], new: list[Part], matches: Matches) -> Iterator
             )
 
 
-def _placed(old: Any, new: Any) -> Any:
+def _placed(old: ArrayLike, new: ArrayLike) -> ArrayLike:
     """A copy, since the old state may be donated later, with the dtype and devices of `new`."""
     if not isinstance(new, jax.Array):
         return old

@@ -8,10 +8,12 @@ has one count, where Optax's chain has one for each schedule, or none.
 import collections
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from optx._core import state as records
 from optx._core.config.arguments import is_traced
@@ -20,6 +22,8 @@ from optx._core.numerics.dtypes import widen
 from optx._core.rule import Rule
 from optx._core.tree.paths import Path, show
 from optx._inspect.parts import Part, Source, agreed, fits
+
+T = TypeVar("T")
 
 _ADAMS = "adam adamw nadam nadamw scale_by_adam radam lamb adamax adabelief muon"
 
@@ -138,7 +142,7 @@ def _unrivalled(proposals: list[_Proposal]) -> tuple[dict[Path, Source], list[Pa
     return found, contested
 
 
-def _best(items: list[Any], score: Callable[[Any], Any]) -> list[Any]:
+def _best(items: list[T], score: Callable[[T], int | tuple[int, ...]]) -> list[T]:
     highest = max(map(score, items), default=None)
     return [item for item in items if score(item) == highest]
 
@@ -177,17 +181,18 @@ def _rule_names(base: type[Rule]) -> set[str]:
     return {name for cls in base.__subclasses__() for name in (cls.__name__, *_rule_names(cls))}
 
 
-def _converted(slot: str, given: Mapping[str, Source], shape: tuple[int, ...]) -> Any:
+def _converted(slot: str, given: Mapping[str, Source], shape: tuple[int, ...]) -> ArrayLike:
     value = given[slot].value
     if slot == "variance":  # Optax keeps the mean square
         return jnp.maximum(_wide(value).real - square(_wide(given["mu"].value)), 0)
     if slot in ("nu_row", "nu_column"):  # Optax drops the axis that it averages over
         without = [(*shape[:i], *shape[i + 1 :]) for i, size in enumerate(shape) if size == 1]
-        value = value.reshape(shape) if np.shape(value) in without else value
+        if isinstance(value, Array | np.ndarray) and value.shape in without:
+            value = value.reshape(shape)
     return value.real if slot.startswith("nu") and np.iscomplexobj(value) else value
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: ArrayLike) -> Array:
     return widen(jnp.asarray(x))
 
 
@@ -195,7 +200,7 @@ def _wide(x: Any) -> Any:
 
 
 def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
-    def read(field: str, convert: Callable[[Any], Any] = lambda x: x) -> Source:
+    def read(field: str, convert: Callable[[ArrayLike], ArrayLike] = lambda x: x) -> Source:
         source = theirs.arrays[field,]
         return source._replace(value=convert(source.value))
 
@@ -204,9 +209,8 @@ def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
     elif theirs.kind == "inject" and ours.kind is records.InjectState:
         for key, source in theirs.arrays.items():
             if key in ours.arrays and jnp.result_type(source.value).kind == "i":  # as in `eps=0`
-                source = source._replace(
-                    value=jnp.asarray(source.value, ours.arrays[key].value.dtype)
-                )
+                dtype = jnp.result_type(ours.arrays[key].value)
+                source = source._replace(value=jnp.asarray(source.value, dtype))
             yield key, source
     elif theirs.kind == "if_finite" and ours.kind is records.GuardState:
         yield ("skipped",), read("last_finite", jnp.logical_not)

@@ -6,15 +6,16 @@ parts: an "adam" at `0`, with the fields `count mu nu`, and a "schedule" at `2`,
 """
 
 import collections
-import dataclasses
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from optx._core.config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS, is_record
@@ -59,19 +60,19 @@ _PAUSES = {"total": "window", "acc_grads": "window", "skipped": "guard", "last_f
 
 # One of our record classes, the name of a foreign named tuple, or None for a loose array.
 Kind: TypeAlias = type | str | None
-Node: TypeAlias = dict[str, Any]  # a tree node's children, by key
+Node: TypeAlias = dict[str, Tree]  # a tree node's children, by key
 
 
 class Source(NamedTuple):
     """An array, and the paths that it was read from."""
 
-    value: Any
+    value: ArrayLike
     paths: tuple[Path, ...]
     # For a slot: the scalars of its rule that go with it, such as the age, by their keys.
     history: Mapping[Path, "Source"] = types.MappingProxyType({})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Place:
     path: Path = ()
     unwrapped: Path = ()  # the path as it would be without wrappers
@@ -80,12 +81,17 @@ class Place:
     pauses: tuple[str, ...] = ()  # the kinds of wrapper on the way that hold steps back
     ends_chain: bool = False  # whether it is the last of several links in Optax's chain
 
-    def under(self, key: str, **changes: Any) -> "Place":
-        paths = {name: (*getattr(self, name), key) for name in ("path", "unwrapped", "ungrouped")}
-        return dataclasses.replace(self, **{"ends_chain": False, **paths, **changes})
+    def under(self, key: str, *, is_name: bool = False) -> "Place":
+        return Place(
+            (*self.path, key),
+            (*self.unwrapped, key),
+            (*self.ungrouped, key),
+            self.names | {key} if is_name else self.names,
+            self.pauses,
+        )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Part:
     kind: Kind
     place: Place
@@ -128,8 +134,8 @@ def agreed(sources: Iterable[Source]) -> Source | None:
     return first._replace(paths=tuple(path for source in unique for path in source.paths))
 
 
-def fits(old: Any, new: Any) -> bool:
-    def kind(x: Any) -> Any:
+def fits(old: ArrayLike, new: ArrayLike) -> bool:
+    def kind(x: ArrayLike) -> np.dtype | str:
         dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
         return "float" if jax.dtypes.issubdtype(dtype, jnp.floating) else dtype
 
@@ -165,9 +171,8 @@ def _walk(node: Tree, place: Place, kinds: Mapping[str, str]) -> Iterator[Part]:
     else:
         last = max(filter(str.isdecimal, children), key=int, default="0")
         for key, child in children.items():
-            names = place.names if key.isdecimal() else place.names | {key}
-            inside = place.under(key, names=names, ends_chain=key == last != "0")
-            yield from _walk(child, inside, kinds)
+            inside = place.under(key, is_name=not key.isdecimal())
+            yield from _walk(child, replace(inside, ends_chain=key == last != "0"), kinds)
 
 
 def _nested_fields(kind: Kind) -> set[str | None]:
@@ -180,21 +185,18 @@ def _nested(kind: Kind, fields: Node, place: Place) -> Iterator[tuple[Place, Tre
     """The states inside a part."""
     pauses = (*place.pauses, *(_PAUSES[field] for field in fields if field in _PAUSES))
     for field in filter(_nested_fields(kind).__contains__, fields):
-        inside = place.under(field, pauses=pauses)
+        inside = replace(place.under(field), pauses=pauses)
         unwrapped, ungrouped = place.unwrapped[:-1], place.ungrouped[:-1]
         if kind == "partition":
             for label, group in (_children(fields[field]) or {}).items():
-                yield inside.under(label, names=place.names | {label}), group
+                yield inside.under(label, is_name=True), group
         elif not isinstance(kind, type):
             yield inside, fields[field]
         elif field == DECLARATIONS[kind].inner:
-            yield (
-                dataclasses.replace(inside, unwrapped=unwrapped, ungrouped=ungrouped),
-                fields[field],
-            )
+            yield replace(inside, unwrapped=unwrapped, ungrouped=ungrouped), fields[field]
         else:
             for label, group in (_children(fields[field]) or {}).items():
-                yield inside.under(label, ungrouped=ungrouped, names=place.names | {label}), group
+                yield replace(inside.under(label, is_name=True), ungrouped=ungrouped), group
 
 
 def _children(node: Tree) -> Node | None:

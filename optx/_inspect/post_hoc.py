@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,7 +22,7 @@ from optx._schedules.power import check_sigma_rel, power_exponent
 _POOR_FIT = 0.2
 
 
-def post_hoc_ema(snapshots: Iterable[tuple[int, float, Any]], sigma_rel: float) -> Tree:
+def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float) -> Tree:
     """The weights that `ema(power_decay(sigma_rel))` would have had at the last snapshot's step.
 
     Each snapshot is a known weighted mean of the run's parameters. This finds the mix of them whose
@@ -70,7 +69,7 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Any]], sigma_rel: float) 
         return mean.result()
 
 
-def _checked(snapshots: Iterable[Any]) -> list[tuple[int, float, Any]]:
+def _checked(snapshots: Iterable[object]) -> list[tuple[int, float, Tree]]:
     checked = []
     for i, snapshot in enumerate(snapshots):
         if not isinstance(snapshot, tuple | list) or len(snapshot) != 3:
@@ -84,7 +83,7 @@ def _checked(snapshots: Iterable[Any]) -> list[tuple[int, float, Any]]:
     return checked
 
 
-def _width(label: str, value: Any) -> float:
+def _width(label: str, value: object) -> float:
     if is_traced(value):
         raise TypeError(f"post_hoc_ema: {label} cannot be traced. Sweep it in a Python loop.")
     return float(check_sigma_rel(f"post_hoc_ema: {label}", value))
@@ -110,7 +109,7 @@ def _fit(steps: np.ndarray, widths: np.ndarray, wanted: float) -> tuple[np.ndarr
     return shares, np.sqrt(abs(residual @ gram @ residual) / gram[-1, -1])
 
 
-def _load(weights: Any) -> Tree:
+def _load(weights: Tree) -> Tree:
     # An Equinox module is callable too, but it is not a leaf. A `Partial` is a loader.
     is_loader = isinstance(weights, jax.tree_util.Partial) or (
         callable(weights) and jax.tree_util.all_leaves([weights])

@@ -99,7 +99,7 @@ def summary(tx: Any, params: Tree) -> Summary:
 
 
 def _rows(
-    links: Sequential, state: Any, layout: Layout, params: Leaves, depth: int
+    links: Sequential, state: Tree, layout: Layout, params: Leaves, depth: int
 ) -> Iterator[_Row]:
     for key, link in links.by_name.items():
         record = state[key]
