@@ -4,19 +4,23 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optx._core.chain import as_link
-from optx._core.config.arguments import Schedule, Whole, check_schedule
+from optx._core.config.arguments import Schedule, Tree, Whole, check_schedule
+from optx._core.link import Link
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["history", "paths", "schedule"]
+
+_Loss: TypeAlias = Callable[[jax.Array], jax.Array]
+_Limits: TypeAlias = tuple[tuple[float, float], tuple[float, float]]
 
 _MOST_POINTS = 2000
 _GRID = 150
@@ -104,7 +108,9 @@ def history(
     elif len(shown := matching("grad_norm")) <= _MOST_LINES:
         shown = [key for key in series if not key.endswith(("/count", "skipped"))]
 
-    skipped = sorted({i + 1 for key in matching("skipped") for i in np.flatnonzero(series[key])})
+    skipped = sorted(
+        {int(i) + 1 for key in matching("skipped") for i in np.flatnonzero(series[key])}
+    )
     is_crowded = len(shown) > _MOST_LINES and all(key.endswith("_norm") for key in shown)
     return (_heat_map if is_crowded else _lines)({key: series[key] for key in shown}, skipped, ax)
 
@@ -113,7 +119,7 @@ def _metric(key: str) -> str:
     return key.rpartition("/")[2]
 
 
-def _lines(series: dict[str, np.ndarray], skipped: list[Any], ax: "Axes | None") -> "Axes":
+def _lines(series: dict[str, np.ndarray], skipped: list[int], ax: "Axes | None") -> "Axes":
     ax = _axes(ax)
     for key, values in series.items():
         ax.plot(np.arange(1, len(values) + 1), values, label=key)
@@ -128,7 +134,7 @@ def _lines(series: dict[str, np.ndarray], skipped: list[Any], ax: "Axes | None")
     return ax
 
 
-def _heat_map(series: dict[str, np.ndarray], skipped: list[Any], ax: "Axes | None") -> "Axes":
+def _heat_map(series: dict[str, np.ndarray], skipped: list[int], ax: "Axes | None") -> "Axes":
     keys = sorted(series, key=lambda key: (_metric(key), _in_counting_order(key)))
     norms = np.stack([series[key] for key in keys])
     rows, steps = norms.shape
@@ -161,18 +167,18 @@ def _heat_map(series: dict[str, np.ndarray], skipped: list[Any], ax: "Axes | Non
     return ax
 
 
-def _in_counting_order(key: str) -> list[Any]:
+def _in_counting_order(key: str) -> list[int | str]:
     """Sorts layer 2 before layer 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", key))]
 
 
 def paths(
-    loss: Callable[[jax.Array], jax.Array],
+    loss: _Loss,
     optimizers: Mapping[str, Any],
     start: Any,
     steps: int = 100,
     *,
-    limits: tuple[tuple[float, float], tuple[float, float]] | None = None,
+    limits: _Limits | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draws each optimizer's path over the contours of a loss of two variables.
@@ -214,8 +220,8 @@ def paths(
     return ax
 
 
-def _trail(loss: Callable[..., Any], tx: Any, start: jax.Array, steps: int) -> np.ndarray:
-    def step(carry: Any, _: None) -> Any:
+def _trail(loss: _Loss, tx: Link, start: jax.Array, steps: int) -> np.ndarray:
+    def step(carry: tuple[jax.Array, Tree], _: None) -> tuple[tuple[jax.Array, Tree], jax.Array]:
         value, grad = jax.value_and_grad(loss)(carry[0])
         point, state = tx.step(grad, *carry, value=value)
         return (point, state), point
@@ -223,11 +229,12 @@ def _trail(loss: Callable[..., Any], tx: Any, start: jax.Array, steps: int) -> n
     return np.vstack([start, jax.lax.scan(step, (start, tx.init(start)), length=steps)[1]])
 
 
-def _frame(loss: Callable[..., Any], trails: list[np.ndarray]) -> Any:
+def _frame(loss: _Loss, trails: list[np.ndarray]) -> _Limits:
     """Limits around the paths, leaving out the far reaches of one that diverges."""
     points = np.concatenate(trails)
     heights = np.asarray(jax.vmap(loss)(jnp.asarray(points)))
     ceiling = heights[0] + 3 * (heights[0] - heights[np.isfinite(heights)].min() + abs(heights[0]))
     points = points[np.isfinite(heights) & (heights <= ceiling)]
     margin = 0.15 * np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
-    return tuple(zip(points.min(0) - margin, points.max(0) + margin))
+    (left, bottom), (right, top) = points.min(0) - margin, points.max(0) + margin
+    return (left, right), (bottom, top)

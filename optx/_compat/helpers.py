@@ -1,11 +1,10 @@
 """Small functions for training loops that keep their own averages and counters."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from optx._core.config.arguments import Scalar, Tree
 
@@ -23,7 +22,7 @@ def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: "Scalar"
         [1. 2.]
     """
 
-    def move(new: Any, old: Any) -> Any:
+    def move(new: object, old: ArrayLike) -> object:
         if not isinstance(new, Array | np.ndarray | np.generic | int | float | complex):
             return new
         dtype = jnp.result_type(new, old, float)

@@ -1,6 +1,6 @@
 """Optax's names for types."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from optx._core.config import arguments
 from optx._core.transformation import GradientTransformation
@@ -8,13 +8,13 @@ from optx._core.transformation import GradientTransformation
 GradientTransformationExtraArgs: TypeAlias = GradientTransformation
 """Another name for `GradientTransformation`: in optx, every `update` takes extra keywords."""
 
-Params: TypeAlias = Any
+Params: TypeAlias = arguments.Tree
 """A tree of parameters. Any class can be a pytree, so no narrower type would be true."""
 
-Updates: TypeAlias = Any
+Updates: TypeAlias = arguments.Tree
 """Gradients or updates: a tree like the parameters."""
 
-OptState: TypeAlias = Any
+OptState: TypeAlias = arguments.Tree
 """What a transformation's `init` returns."""
 
 Schedule: TypeAlias = arguments.Schedule

@@ -21,6 +21,7 @@ from optx._core.config.arguments import (
     Positive,
     Rate,
     StateDtype,
+    Tree,
     Whole,
     check_storage,
 )
@@ -35,12 +36,13 @@ from optx._core.numerics.arithmetic import (
 )
 from optx._core.numerics.dtypes import largest
 from optx._core.rule import Rule
+from optx._core.rule.hooks import Matrices
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
 from optx._rules.routes import Route, Shape, route_for, scanned_layers
 
 
-def _check_ns_dtype(label: str, value: Any) -> str | None:
+def _check_ns_dtype(label: str, value: object) -> str | None:
     name = check_storage(label, value)
     if name == "int8":
         raise ValueError(f"{label} must be a floating dtype, such as 'float16', got {value!r}.")
@@ -119,7 +121,7 @@ class muon(Rule):
     adam_eps_root: NonNegative = 0.0
     adam_weight_decay: Rate = 0.0
     adam_learning_rate: Rate | None = None
-    muon_weight_dimension_numbers: Any = None
+    muon_weight_dimension_numbers: Tree = None
     consistent_rms: Positive | None = None
     state_dtype: StateDtype = None
     ns_dtype: Annotated[Any, _check_ns_dtype] = None
@@ -131,8 +133,9 @@ class muon(Rule):
     leaf_arguments: ClassVar = {"muon_weight_dimension_numbers": route_for}
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
-        route, moment = h.muon_weight_dimension_numbers, {"mu": (0.0, h.mu_dtype)}
+    def slots(p: Array, h: Any) -> dict[str, object]:
+        route = h.muon_weight_dimension_numbers
+        moment: dict[str, object] = {"mu": (0.0, h.mu_dtype)}
         if not route.is_muon:
             return moment | {"nu": 0.0}
         if h.normalize_neurons:
@@ -140,7 +143,7 @@ class muon(Rule):
         return moment
 
     @staticmethod
-    def matrices_for_apply(g: Array, p: Array, slots: Any, h: Any) -> dict[str, Any]:
+    def matrices_for_apply(g: Array, p: Array, slots: Any, h: Any) -> dict[str, Matrices]:
         route = h.muon_weight_dimension_numbers
         if not route.is_muon:
             return {}
@@ -174,7 +177,7 @@ class muon(Rule):
         rate = h.learning_rate if h.adam_learning_rate is None else h.adam_learning_rate
         return -rate * decayed(direction, p, h.adam_weight_decay, cautious=h.cautious_decay)
 
-    def hyperparameters(self) -> dict[str, Any]:
+    def hyperparameters(self) -> dict[str, object]:
         routes = self.muon_weight_dimension_numbers
         default = {"muon_weight_dimension_numbers": "auto"} if routes is None else {}
         return super().hyperparameters() | default

@@ -51,10 +51,10 @@ _MAX_GRAM_GROWTH = 42
 _PEAK = 2.0**14
 
 
-def check_coefficients(label: str, value: Any) -> Any:
+def check_coefficients(label: str, value: object) -> Triple | Table | str:
     if isinstance(value, str):
         name = OneOf(("standard", "dion", "polar_express"))(label, value)
-        return {"standard": STANDARD, "dion": _DION}.get(name, name)
+        return STANDARD if name == "standard" else _DION if name == "dion" else name
     table = np.asarray(value, float)
     if table.ndim not in (1, 2) or table.shape[-1] != 3 or not np.isfinite(table).all():
         raise ValueError(f"{label} must be three numbers, or three for each step, got {value!r}.")

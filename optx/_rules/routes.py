@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jax import Array
@@ -41,13 +41,13 @@ class Route(NamedTuple):
         return (*self._others(rank), *self.inputs, *self.outputs)
 
 
-def route_for(value: Any, shape: Shape) -> Route:
+def route_for(value: object, shape: Shape) -> Route:
     rank = len(shape)
     if value in (None, False, "adamw", "adam") or (value == "auto" and rank != 2):
         return Route((), (), value == "auto")
     if value in (True, "muon", "auto", "stacked"):
         inputs, outputs = tuple(range(1 if value == "stacked" else 0, rank - 1)), (rank - 1,)
-    elif hasattr(value, "reduction_axis"):
+    elif hasattr(value, "reduction_axis") and hasattr(value, "output_axis"):
         inputs, outputs = (
             tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
             for axes in (value.reduction_axis, value.output_axis)
