@@ -7,7 +7,8 @@ BIN = $(VENV)/bin
 COMPILERS_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python) python3.12)
 COMPILERS ?= .venv-compilers
 
-.PHONY: demo finetune test lint docs notebooks check-notebooks bench precision race pace accelerators
+.PHONY: demo finetune test test-all test-optimised lint docs notebooks check-notebooks
+.PHONY: bench precision race pace accelerators
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -15,13 +16,26 @@ demo: $(VENV)/has-demo
 finetune: $(VENV)/has-finetune
 	$(BIN)/python examples/finetune/train.py $(ARGS)
 
+PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q
+# The tests of rounding, overflow and skipped steps, which the compiler's rewrites could break.
+NUMERICAL = tests/contract tests/core/test_extreme_values.py tests/core/test_narrow_dtypes.py \
+	tests/core/test_storage.py tests/rules/test_numerics.py tests/wrappers/test_guards.py \
+	tests/wrappers/test_precision.py
+
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
+
+test-all: $(VENV)/has-test
+	$(PYTEST) $(ARGS)
+
+# tests/conftest.py turns XLA's optimisations off, unless XLA_FLAGS is set. Users have them on.
+test-optimised: $(VENV)/has-test
+	XLA_FLAGS= $(PYTEST) -m "not full" $(NUMERICAL) $(ARGS)
 
 lint: $(VENV)/has-dev $(VENV)/has-plot
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy optx tests/compat/typed_trainer.py
 
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build --strict

@@ -1,3 +1,4 @@
+import fnmatch
 import gc
 import os
 import pathlib
@@ -7,7 +8,7 @@ import matplotlib
 import pytest
 
 # The arrays here are tiny, so the time goes into compiling. These flags make the machine code
-# cheaper to produce. `XLA_FLAGS= make test` runs the tests on the code that users get.
+# cheaper to produce. `make test-optimised` runs tests on the code that users get.
 FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):  # later versions have only the slower emitters
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
@@ -38,21 +39,40 @@ def pytest_configure(config):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.monitoring.register_event_duration_secs_listener(_count_compilation)
-    config.addinivalue_line(
-        "markers", "catalog(where): only the entries for which `where(tx)` holds"
-    )
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `make` or `tx` runs on each entry of the catalogue."""
+    """A test that takes `make` or `tx` runs on each entry of the catalogue.
+
+    `make test` keeps only the representatives, unless the test is marked as cheap.
+    """
     if "entry" in metafunc.fixturenames:
         from tests import catalog  # once JAX is configured
 
         mark = metafunc.definition.get_closest_marker("catalog")
-        where = mark.kwargs["where"] if mark else lambda tx: True
+        options = mark.kwargs if mark else {}
+        where = options.get("where", lambda tx: True)
         names = [name for name, make in catalog.ALL.items() if where(make(catalog.RATE))]
-        assert names, "no entry is left to test"
-        metafunc.parametrize("entry", names)
+        quick = [x for x in names if options.get("cheap") or x in catalog.REPRESENTATIVES]
+        assert quick, "no representative is left to test"
+        cases = [pytest.param(x, marks=() if x in quick else pytest.mark.full) for x in names]
+        metafunc.parametrize("entry", cases)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Of a test marked `quick(*globs)`, the cases whose id matches no glob are marked `full`."""
+    items = yield
+    if isinstance(items, list) and items and (mark := items[0].get_closest_marker("quick")):
+        ids, kept = [item.callspec.id for item in items], set()
+        for glob in mark.args:
+            matches = fnmatch.filter(ids, glob)
+            assert matches, f"{items[0].originalname} has no case like {glob!r}, only {ids}"
+            kept.update(matches)
+        for item in items:
+            if item.callspec.id not in kept:
+                item.add_marker(pytest.mark.full)
+    return items
 
 
 def pytest_collection_modifyitems(config, items):

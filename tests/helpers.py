@@ -96,6 +96,12 @@ def assert_same_bits(actual, expected):
         assert a.tobytes() == b.tobytes(), (a, b)
 
 
+def assert_offloaded(state):
+    """Every array is in host memory, and every scalar on the device."""
+    places = {(x.ndim > 0, x.sharding.memory_kind) for x in jax.tree.leaves(state)}
+    assert places == {(True, "pinned_host"), (False, "device")}
+
+
 def is_finite(tree):
     leaves = jax.tree.leaves(tree)
     assert leaves, "there is nothing to check"

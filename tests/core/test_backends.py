@@ -18,6 +18,7 @@ def as_on(platform, function, *args):
     return jax.jit(exported(*args).call).lower(*args).compile()
 
 
+@pytest.mark.quick("cuda-*", "tpu-*")
 @pytest.mark.parametrize(("platform", "branches"), [("cuda", 0), ("rocm", 0), ("tpu", 1)])
 def test_the_guarded_recipe(platform, branches):
     tx, params, grads = optx.skip_nonfinite(recipe()), random_tree(), gradients(8)

@@ -28,6 +28,7 @@ def scratch(tx, view=through_step, dtype=jnp.float32, shapes=SHAPES):
     return compiled(tx, view, dtype, shapes).memory_analysis().temp_size_in_bytes / size
 
 
+@pytest.mark.quick("adamw-*", "clipped-*", "guarded-through_step")
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize(
     "tx",
@@ -45,6 +46,7 @@ def test_no_scratch_in_float32(tx, view):
     assert scratch(tx, view) < 0.01
 
 
+@pytest.mark.quick("accumulate", "master")
 @pytest.mark.parametrize(
     ("tx", "dtype"),
     [
@@ -73,6 +75,7 @@ def test_no_scratch_through_step(tx, dtype):
     assert scratch(tx, dtype=dtype) < 0.02
 
 
+@pytest.mark.full  # slow to compile; the next test has leaves that take turns too
 def test_small_state_is_not_expanded_all_at_once():
     shapes = [(512, 512)] * 24
     int8 = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(0.1, state_dtype="int8"))
@@ -85,6 +88,7 @@ def test_temporaries_are_not_alive_all_at_once(rule):
     assert scratch(rule(0.1), shapes=[(512, 512)] * 24) < 0.5
 
 
+@pytest.mark.full  # as slow; "master" above has narrow gradients too
 def test_float16_gradients_are_not_widened_all_at_once():
     tx = optx.loss_scale(optx.master_weights(CLIPPED))
     assert scratch(tx, dtype=jnp.float16, shapes=[(512, 512), (512,)] * 24) < 0.2  # all would be 2

@@ -41,6 +41,7 @@ def assert_matches_one_device(tx, params, state, tolerance=1e-5):
     )
 
 
+@pytest.mark.quick("recipe-*-AxisType.Auto")  # the contract shards the others
 @meshes
 @pytest.mark.parametrize("jit_init", [False, True])
 @pytest.mark.parametrize(
@@ -67,6 +68,7 @@ def test_sharded_parameters(axis_type, jit_init, tx, tolerance, compilations):
     assert_matches_one_device(tx, params, state, tolerance)
 
 
+@pytest.mark.quick("through_step-AxisType.Explicit")
 @meshes
 @pytest.mark.parametrize("view", VIEWS)
 def test_split_state_with_replicated_parameters(axis_type, view):

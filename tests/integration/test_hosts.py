@@ -42,6 +42,7 @@ def error(predictions):
     return jnp.mean((predictions - Y) ** 2)
 
 
+@pytest.mark.quick("recipe")
 @pytest.mark.parametrize("tx", [RECIPE, fine_tuning("layers_0/*")], ids=["recipe", "groups"])
 def test_flax_train_state(tx):
     model = nn.Sequential([nn.Dense(8), nn.Dense(1)])
@@ -60,6 +61,7 @@ def test_flax_train_state(tx):
     assert_same_bits(optx.eval_params(state, state.params), weights)
 
 
+@pytest.mark.quick("groups")
 @pytest.mark.parametrize("tx", [RECIPE, fine_tuning("layers/0/*")], ids=["recipe", "groups"])
 def test_nnx_optimizer(tx):
     rngs, traces = nnx.Rngs(0), []
@@ -82,6 +84,7 @@ def test_nnx_optimizer(tx):
     assert optx.metrics(optimizer.opt_state)["ema/count"] in (STEPS, STEPS // 2)
 
 
+@pytest.mark.quick("groups-*")
 @pytest.mark.parametrize("apply", [eqx.apply_updates, optx.apply_updates])
 @pytest.mark.parametrize(
     "tx", [RECIPE, fine_tuning("layers/0/*"), recipe(optax)], ids=["recipe", "groups", "optax"]

@@ -28,20 +28,23 @@ def load(version, name):
     return pickle.loads(PICKLES[version][name])
 
 
-def each_saved(kind):
+def each_saved(kind, full=()):
     """Runs a test on every pickle of this kind, from every release."""
     keys = ((version, key.partition("/")) for version in RELEASES for key in PICKLES[version])
     pairs = [(version, name) for version, (prefix, _, name) in keys if prefix == kind]
-    return pytest.mark.parametrize(("version", "name"), pairs)
+    cases = [pytest.param(*x, marks=pytest.mark.full if x in full else ()) for x in pairs]
+    return pytest.mark.parametrize(("version", "name"), cases)
 
 
 @pytest.mark.parametrize("version", RELEASES)
-def test_all_that_a_release_lists_is_saved(version):
+def test_all_that_a_release_lists_is_saved_and_loads(version):
     listed = {
         f"{k}/{x}" for k in ("transformation", "state") for x in RELEASES[version].TRANSFORMATIONS
     }
     listed |= {f"schedule/{name}" for name in RELEASES[version].SCHEDULES}
     assert listed <= PICKLES[version].keys()
+    for name in listed:
+        load(version, name)
 
 
 def test_no_public_name_is_gone():
@@ -69,7 +72,7 @@ def test_a_pickled_class_or_function(version, name):
     assert load(version, f"public/{name}") is release.public_objects()[name]
 
 
-@each_saved("transformation")
+@each_saved("transformation", full={("additions", name) for name in release.TRANSFORMATIONS})
 def test_a_pickled_transformation_and_its_state(version, name):
     old, new = load(version, f"transformation/{name}"), RELEASES[version].TRANSFORMATIONS[name]()
     assert (old, hash(old), repr(old)) == (new, hash(new), repr(new))

@@ -104,6 +104,7 @@ def test_no_learning_rate_leaves_the_direction_unscaled_and_its_sign_unflipped()
     assert "adamw/learning_rate" not in optx.metrics(tx.init(0.0))
 
 
+@pytest.mark.quick("float64-5-4", "complex128-4-1")
 @pytest.mark.parametrize(("limit", "frequency"), list(itertools.product([4, 5], [1, 4])))
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_soap(limit, frequency, dtype):

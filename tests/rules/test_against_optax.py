@@ -92,6 +92,7 @@ def run(tx, params, grads):
     return jax.lax.scan(step, (params, tx.init(params)), (stack(grads), losses))[0]
 
 
+@pytest.mark.quick("*[!1-9]")  # the first case of each name
 @pytest.mark.parametrize(("name", "args", "keywords"), CASES, ids=[case[0] for case in CASES])
 def test_same_result(name, args, keywords, x64):
     shapes = SHAPES
@@ -125,6 +126,7 @@ def test_same_signature(name):
             assert ours[theirs.name].default == theirs.default
 
 
+@pytest.mark.quick("adam", "lamb")
 @pytest.mark.parametrize("name", ["sgd", "adam", "rmsprop", "adagrad", "radam", "lamb", "lars"])
 def test_inside_lookahead(name, x64):
     params, grads = random_tree(0, np.float64), gradients(11, np.float64)

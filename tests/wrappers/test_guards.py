@@ -106,6 +106,12 @@ NESTINGS = {
 }
 
 
+@pytest.mark.quick(
+    "plain-*",
+    "in a guard-through_step",
+    "around a guard-through_update",
+    "in loss_scale-through_step",
+)
 @views
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_accumulation_equals_steps_on_the_means(nesting, view):

@@ -24,6 +24,7 @@ def mean(x):
     return np.asarray(x, float).mean()
 
 
+@pytest.mark.quick("bfloat16-*")
 @views
 @wrappers
 @dtypes
@@ -62,6 +63,7 @@ def test_wide_parameters_pass_through_at_no_cost(wrap):
     assert all(x.ndim == 0 for x in jax.tree.leaves(state))
 
 
+@pytest.mark.quick("skip_nonfinite-*")
 @views
 @wrappers
 @pytest.mark.parametrize("pause", [optx.skip_nonfinite, lambda tx: optx.accumulate(tx, 2)])

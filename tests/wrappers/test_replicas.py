@@ -195,6 +195,7 @@ def collectives_outside_branches(hlo):
     return count("ENTRY")
 
 
+@pytest.mark.quick("shard_map-*")
 @pytest.mark.parametrize(("spread", "view"), [(pmap, through_update), (shard_map, through_step)])
 def test_the_compiled_step_communicates_only_in_a_branch(spread, view):
     def compiled(axis_name):

@@ -14,8 +14,8 @@ import optax.contrib
 import pytest
 
 import optx
+from tests.compat import typed_trainer
 from tests.helpers import assert_close
-from tests.migration import typed_trainer
 
 
 def test_incremental_update():

@@ -63,6 +63,7 @@ def agree(actual, expected):
     assert_close(optx.eval_params(*actual[::-1]), optx.eval_params(*expected[::-1]), 2e-3, 2e-4)
 
 
+@pytest.mark.catalog(cheap=True)
 def test_is_a_value(make, tx):
     assert isinstance(tx, optx.GradientTransformation)
     assert tx == make(RATE) and hash(tx) == hash(make(RATE))
@@ -98,6 +99,7 @@ def test_shares_no_buffer_and_can_be_donated(tx, expected):
     agree(carry, expected)
 
 
+@pytest.mark.catalog(cheap=True)
 @pytest.mark.parametrize("view", VIEWS)
 def test_types_are_fixed_by_init_under_strict_promotion(tx, view):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
@@ -123,6 +125,7 @@ def test_bfloat16_follows_float32(tx):
     assert_close(narrow, wide, rtol=0.03, atol=0.03)
 
 
+@pytest.mark.catalog(cheap=True)
 def test_leaves_that_do_not_train_come_back_untouched(tx):
     others = {"int": jnp.array(10), "flag": jnp.array(True), "key": jax.random.key(0), "f": len}
     params = random_tree() | others | {"none": None, "skipped": jnp.ones(4), "zero": jnp.ones(4)}

@@ -65,6 +65,7 @@ def after(history, steps):
     return jax.tree.map(lambda x: x[steps - 1], history)
 
 
+@pytest.mark.quick("adamw", "adafactor", "groups_*", "injected", "guarded")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_run_goes_on(name):
     theirs, ours = OPTIMIZERS[name](OPTAX), OPTIMIZERS[name](optx)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import optx
+from tests.contract.shared import guarded, steps
 from tests.helpers import assert_close, mixed, random_tree, through_step
-from tests.properties.shared import guarded, steps
 
 LAST = 2**31 - 1
 COMMON_PERIOD = 2**4 * 3**2 * 5 * 7
@@ -41,6 +41,7 @@ def test_a_users_schedule_sees_no_count_that_it_would_overflow(count):
     assert_close(new, rate(count) ** 2, 1e-3, 0)
 
 
+@pytest.mark.catalog(cheap=True)
 @pytest.mark.parametrize("value", [-1.0, np.nan, np.inf])
 def test_a_value_out_of_range_is_refused_unless_it_has_a_meaning(make, value):
     try:

@@ -1,7 +1,6 @@
 """Steps and averaging weights far below a dtype's spacing add up to the float64 result."""
 
 import re
-import zlib
 
 import jax
 import jax.numpy as jnp
@@ -9,31 +8,35 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, repeat
+from tests.helpers import VIEWS, assert_close, repeat, through_step
 
 REMEDIES = [optx.master_weights, optx.kahan, optx.stochastic_rounding]
 SPACING = 2.0**-5  # of bfloat16, from 4 to 8
 
 
-def test_a_remedy_keeps_the_small_steps_of_every_transformation(make):
-    """Each gets one remedy and one view, by lot. The next test has every pair."""
-    tx = make(1e-3)
-    lot = zlib.crc32(repr(tx).split("(")[0].encode())
-    has_remedy = re.search("master_weights|kahan|stochastic_rounding", repr(tx))
-    narrow = tx if has_remedy else REMEDIES[lot % 3](tx)
+def has_remedy(tx):
+    return bool(re.search("master_weights|kahan|stochastic_rounding", repr(tx)))
+
+
+@jax.jit(static_argnums=(0, 2))
+def outcome(tx, params, view):
+    grads = {"w": np.diag([1, 0.1, 0.01, 1e-3]) + 1e-3, "b": np.array([1, 0.1, -0.01, 1e-3])}
+    params, state = repeat(tx, params, jax.tree.map(np.float32, grads), 1000, view)
+    return params, optx.eval_params(state, params)
+
+
+def assert_keeps_small_steps(narrow, tx, view):
+    """`narrow` on bfloat16 parameters, against `tx` on float64 ones."""
     rng = np.random.default_rng(0)
     start = {"w": rng.uniform(5, 7, (4, 4)), "b": rng.uniform(5, 7, 4)}
-    grads = {"w": np.diag([1, 0.1, 0.01, 1e-3]) + 1e-3, "b": np.array([1, 0.1, -0.01, 1e-3])}
     start = jax.tree.map(lambda x: x.astype(jnp.bfloat16), start)
-    grads = jax.tree.map(np.float32, grads)
-
-    def outcome(tx, params, view=VIEWS[0]):
-        params, state = repeat(tx, params, grads, 1000, view)
-        return params, optx.eval_params(state, params)
-
-    actual = jax.jit(lambda p: outcome(narrow, p, VIEWS[lot % 2]))(start)
-    with jax.enable_x64():
-        exact = jax.jit(lambda p: outcome(tx, p))(jax.tree.map(np.float64, start))
+    actual = outcome(narrow, start, view)
+    # On constant gradients SOAP normalises its own rounding errors, so that plain float32 ends 0.12
+    # from float64. Only the allowance for rounding at random covers that.
+    is_float32 = isinstance(tx, optx.soap) and not isinstance(narrow, optx.stochastic_rounding)
+    with jax.enable_x64(not is_float32):
+        wide = jax.tree.map(np.float32 if is_float32 else np.float64, start)
+        exact = outcome(tx, wide, through_step)
     for a, b, first in zip(*map(jax.tree.leaves, (actual, exact, (start, start)))):
         a, b, first = (np.asarray(x, np.float64) for x in (a, b, first))
         move, spacing = np.abs(b - first), np.maximum(np.abs(b) / 128, SPACING)
@@ -42,6 +45,21 @@ def test_a_remedy_keeps_the_small_steps_of_every_transformation(make):
         np.testing.assert_array_less(np.abs(a - b), spacing + 0.05 * move + noise)
 
 
+@pytest.mark.quick("*-kahan-through_step")
+@pytest.mark.catalog(where=lambda tx: not has_remedy(tx))
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("remedy", REMEDIES)
+def test_a_remedy_keeps_the_small_steps_of_every_transformation(make, remedy, view):
+    assert_keeps_small_steps(remedy(make(1e-3)), make(1e-3), view)
+
+
+@pytest.mark.catalog(where=has_remedy)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_remedy_keeps_small_steps_wherever_it_is_nested(make, view):
+    assert_keeps_small_steps(make(1e-3), make(1e-3), view)
+
+
+@pytest.mark.full  # wrappers/test_precision.py has a shorter run
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("remedy", REMEDIES)
 def test_weight_decay_alone_adds_up(remedy, view):

@@ -32,6 +32,7 @@ OTHER_SHAPES = {
 }
 
 
+@pytest.mark.quick("int8-AxisType.Explicit", "adafactor-*")
 @meshes
 @pytest.mark.parametrize(("tx", "shape", "names"), OTHER_SHAPES.values(), ids=OTHER_SHAPES)
 def test_a_sharded_nnx_kernel_with_slots_of_another_shape(tx, shape, names, axis_type):
@@ -152,6 +153,7 @@ def test_init_on_parameters_in_host_memory():
     assert_close(tx.init(jax.device_put(random_tree(), host)), tx.init(random_tree()))
 
 
+@pytest.mark.quick("all-through_step")
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("tx", [optx.adam(0.1), optx.skip_nonfinite(recipe())], ids=["adam", "all"])
 def test_leaves_on_two_meshes_over_the_same_devices(tx, view):

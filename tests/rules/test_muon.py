@@ -40,6 +40,7 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.quick("*(64, 256)")
 @pytest.mark.parametrize("shape", [(64, 64), (64, 256), (256, 64)], ids=str)
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("float16", 0.02)])
 def test_accuracy(shape, dtype, limit):
@@ -48,6 +49,7 @@ def test_accuracy(shape, dtype, limit):
         assert error(actual, through_svd(m)) < limit
 
 
+@pytest.mark.quick("*(16, 64)")
 @pytest.mark.parametrize("shape", [(16, 16), (16, 64)], ids=str)
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("float16", 0.02)])
 def test_zero_tiny_and_huge_matrices(shape, dtype, limit):
@@ -59,6 +61,7 @@ def test_zero_tiny_and_huge_matrices(shape, dtype, limit):
         assert error(actual, through_svd(m)) < limit
 
 
+@pytest.mark.quick("(32, 128)-*")
 @pytest.mark.parametrize("coefficients", ["standard", "dion", "polar_express"])
 @pytest.mark.parametrize("shape", [(32, 32), (32, 128)], ids=str)
 def test_rank_one_in_float16(shape, coefficients):
@@ -135,6 +138,7 @@ def test_cautious_decay_reaches_the_leaves_that_adamw_trains():
     assert_close(params, np.array([1.8, 2.1, -2.1, -1.8]))
 
 
+@pytest.mark.full  # the tests above have NumPy's numbers, and torch is slow to load
 @pytest.mark.parametrize("shape", [(24, 64), (64, 24)], ids=str)
 @pytest.mark.parametrize("consistent_rms", [None, 0.2])
 def test_against_torch(shape, consistent_rms):

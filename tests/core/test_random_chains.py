@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -55,6 +56,7 @@ def problem(shapes):
     return [draws[0], jnp.ones(1)], [[g, jnp.ones(1)] for g in draws[1:]]
 
 
+@pytest.mark.full  # the contract compares the two on each entry, and so do the random nestings
 @quick
 @given(trees, chains, wrappers)
 def test_step_agrees_with_update_and_types_never_change(shapes, links, wrap):

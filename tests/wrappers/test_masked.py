@@ -31,6 +31,7 @@ def test_freezing_first_is_torchs_requires_grad_false():
     assert_close(optx.metrics(state)["clip_by_global_norm/grad_norm"], norm.numpy())
 
 
+@pytest.mark.quick("spikes-*")
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize(
     "wrap",

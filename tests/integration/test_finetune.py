@@ -56,6 +56,7 @@ def arguments(tmp_path):
     return [*flags, f"--model={folder}", f"--text={tmp_path}/text.txt", f"--output={tmp_path}/out"]
 
 
+@pytest.mark.full  # test_checkpoints.py resumes runs, and test_examples.py trains a model
 def test_it_learns_and_resumes_to_the_same_result(
     example, arguments, tmp_path, capsys, monkeypatch
 ):

@@ -98,6 +98,7 @@ def test_every_schedule_is_stretched():
     assert names | {"power_decay"} == set(optx._schedules.__all__)
 
 
+@pytest.mark.quick("2147483653")
 @pytest.mark.parametrize("n", [2**28 + 1, 2**30 + 1, 2**31 + 5, 1e13])
 def test_steps_and_lengths_beyond_32_bits(n):
     units = np.arange(8)

@@ -81,6 +81,7 @@ def test_a_state_on_other_devices_is_moved_under_set_mesh(axis_type):
     assert jax.tree.all(jax.tree.map(lambda a, b: a.sharding == b.sharding, state, fresh))
 
 
+@pytest.mark.catalog(cheap=True)
 def test_any_state_comes_back_whole_from_plain_dicts_and_into_a_group(tx):
     rng, params = np.random.default_rng(0), random_tree()
     shapes = jax.eval_shape(tx.init, params)

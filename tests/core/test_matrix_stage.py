@@ -83,6 +83,7 @@ def expected():
     return jax.jit(first_step(MUON))(random_tree(shapes=SHAPES))
 
 
+@pytest.mark.quick("(2, 2)-*")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     ("sizes", "spec"), [((4, 1), P("a")), ((4, 1), P()), ((2, 2), P("a", "b"))], ids=str
@@ -110,6 +111,7 @@ def test_the_mesh_argument_serves_where_arrays_name_none(expected):
     assert pickle.loads(pickle.dumps(tx)) == tx
 
 
+@pytest.mark.quick("shard_map")
 @pytest.mark.parametrize("how", ["pmap", "shard_map", "vmap"])
 def test_a_model_on_each_device(how, expected):
     """Model `i` is the first one times `signs[i]`, and so is its result."""

@@ -25,6 +25,7 @@ from tests.helpers import (
 )
 
 ORDERS = list(itertools.permutations(["vmap", "scan", "shard_map"]))
+orders = pytest.mark.parametrize("order", ORDERS, ids="-".join)
 
 
 def mesh_of(axis_type=AxisType.Auto):
@@ -102,13 +103,19 @@ def nested(order, tx, params, grads):
     return apply(order)(spread(grads, order), carry)
 
 
-def test_vmap_scan_and_shard_map_trace_in_an_order_by_lot(tx):
-    order, params = ORDERS[len(repr(tx)) % len(ORDERS)], random_tree()
+@pytest.mark.quick("*-vmap-scan-shard_map", "*-shard_map-scan-vmap")
+@orders
+def test_vmap_scan_and_shard_map_trace_in_any_order(tx, order, request):
+    if isinstance(tx, optx.schedule_free_adamw) and order.index("shard_map") < order.index("scan"):
+        reason = "its scalar `interpolation` comes in varying over the mesh, and leaves invariant"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=TypeError, strict=True))
+    params = random_tree()
     new, _ = jax.eval_shape(lambda p: nested(order, tx, p, p), params)
     assert new["w"].shape[2:] == params["w"].shape
 
 
-@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.quick("vmap-scan-shard_map", "shard_map-scan-vmap")
+@orders
 def test_vmap_scan_and_shard_map_give_the_same_numbers_in_any_order(order):
     tx, params, grads = optx.skip_nonfinite(recipe()), random_tree(), random_tree(1)
     new, _ = jax.jit(lambda *a: nested(order, tx, *a))(params, grads)

@@ -9,8 +9,8 @@ import pytest
 from optx._core.records import records_with_paths
 from optx._core.state import EmaState
 from tests.helpers import VIEWS, assert_close
-from tests.properties import nestings
-from tests.properties.nestings import LEAVES, START
+from tests.wrappers import nestings
+from tests.wrappers.nestings import LEAVES, START
 
 STEPS = 12
 

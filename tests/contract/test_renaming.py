@@ -30,9 +30,7 @@ def outcome(tx, word):
 @pytest.mark.catalog(where=lambda tx: "*b" in repr(tx) or "by_path" not in repr(tx))
 def test_no_name_has_a_meaning_of_its_own(tx):
     expected = outcome(tx, "plain")
-    start = len(repr(tx)) % len(RESERVED)
-    is_composite = not isinstance(tx, optx.Rule)
-    for word in RESERVED[start % 3 :: 3] if is_composite else RESERVED[start : start + 1]:
+    for word in RESERVED:
         actual = outcome(tx, word)
         assert len(jax.tree.leaves(actual)) == len(jax.tree.leaves(expected)), word
         assert_same_bits(actual, expected)

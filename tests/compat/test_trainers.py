@@ -202,6 +202,7 @@ def advance(step, run):
     return run, logs
 
 
+@pytest.mark.quick("Injected", "Masks")
 @pytest.mark.filterwarnings("ignore:optax.global_norm:DeprecationWarning")
 @pytest.mark.parametrize("trainer", [LogicalAxes, Injected, Masks, Filtered])
 def test_a_trainer_runs_and_resumes_as_under_optax(trainer, tmp_path):

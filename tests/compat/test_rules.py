@@ -29,6 +29,7 @@ CASES = [
 ]
 
 
+@pytest.mark.quick("*[!1-9]")  # the first case of each name
 @pytest.mark.parametrize(("name", "args", "keywords"), CASES, ids=[case[0] for case in CASES])
 def test_same_result(name, args, keywords, x64):
     params, grads = random_tree(0, np.float64, SHAPES), gradients(16, np.float64, SHAPES)
