@@ -35,7 +35,7 @@ test-optimised: $(VENV)/has-test
 lint: $(VENV)/has-dev $(VENV)/has-plot
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy optx tests/compat/typed_trainer.py
+	$(BIN)/mypy
 
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build --strict

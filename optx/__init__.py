@@ -18,7 +18,8 @@ from optx._compat.types import (
 from optx._core.chain import chain
 from optx._core.flow import apply_updates
 from optx._core.norm import global_norm
-from optx._core.rule import Rule
+from optx._core.numerics.arithmetic import safe_sqrt
+from optx._core.rule import Hyper, Rule, Slots
 from optx._core.transformation import GradientTransformation
 from optx._core.tree.by_path import by_path
 from optx._inspect.abstract import state_shardings
@@ -92,11 +93,13 @@ __all__ = [
     "EmptyState",
     "GradientTransformation",
     "GradientTransformationExtraArgs",
+    "Hyper",
     "OptState",
     "Params",
     "Rule",
     "ScalarOrSchedule",
     "Schedule",
+    "Slots",
     "Updates",
     "accumulate",
     "adabelief",
@@ -161,6 +164,7 @@ __all__ = [
     "reduce_on_plateau",
     "rmsprop",
     "safe_increment",
+    "safe_sqrt",
     "scale",
     "scale_by_adam",
     "scale_by_learning_rate",

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 import optx
 
@@ -116,3 +117,17 @@ def recipe(library=optx, **keywords):
         optx.lookahead(sync_period=3),
         optx.ema(0.9),
     )
+
+
+def operations(jaxpr, platform):
+    """The equations that `platform` is given, with calls and both sides of a branch inlined."""
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        inside = list(jaxprs_in_params(equation.params))
+        if choices := equation.params.get("branches_platforms"):
+            inside = [
+                next(x for x, names in zip(inside, choices) if not names or platform in names)
+            ]
+        for body in inside:
+            yield from operations(body, platform)
+        if not inside:
+            yield equation

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 import optx
-from benchmarks import trees
+from benchmarks import transformer, trees
 from benchmarks.accelerators.chips import Program, abstract, count_parameters, step_of
 from benchmarks.accelerators.table import Row
 from benchmarks.recipes import OptaxRecipe, adamw, clipped, recipe
@@ -21,14 +21,29 @@ def optax_recipe(params):
     )
 
 
+def training_step(tx):
+    """The forward and backward passes too, on 1,024 tokens."""
+    params = jax.eval_shape(
+        lambda: transformer.init_params(0, 50_257, width=768, layers=4, context=1024)
+    )
+
+    def advance(tokens, carry):
+        return tx.step(jax.grad(transformer.loss)(carry[0], tokens), *carry)
+
+    tokens, carry = abstract([(8, 129)], jnp.int32)[0], (params, jax.eval_shape(tx.init, params))
+    return Program(advance, tokens, carry, count_parameters(params))
+
+
 def h100():
     params = abstract(trees.gpt2_small())
     work = "clip + AdamW"
-    yield Row("h100", work, "optx", step_of(clipped(optx), params), bytes=32, branches=0)
+    yield Row(
+        "h100", work, "optx", step_of(clipped(optx), params), bytes=32, kernels=110, branches=0
+    )
     yield Row("h100", work, "Optax", step_of(clipped(optax), params, "update"))
 
     work = "guarded recipe"
-    limits = {"bytes": 48, "kernels": 470, "branches": 0, "scratch": NO_SCRATCH}
+    limits = {"bytes": 48, "kernels": 120, "branches": 0, "scratch": NO_SCRATCH}
     for through in ("step", "update"):
         yield Row("h100", work, f"optx {through}", step_of(recipe(True), params, through), **limits)
     yield Row("h100", work, "Optax", optax_recipe(params))
@@ -40,7 +55,10 @@ def h100():
     narrow = abstract(trees.gpt2_small(), jnp.bfloat16)
     smallest = optx.stochastic_rounding(clipped(optx, state_dtype="int8"))
     work = "bfloat16 weights, int8 state"
-    yield Row("h100", work, "optx", step_of(smallest, narrow), bytes=16, scratch=0.1)
+    yield Row("h100", work, "optx", step_of(smallest, narrow), bytes=16, kernels=600, scratch=0.1)
+
+    yield Row("h100", "training step, AdamW", "optx", training_step(adamw(optx)))
+    yield Row("h100", "training step, clip + AdamW", "optx", training_step(clipped(optx)))
 
 
 def v5e():

@@ -46,7 +46,7 @@ def h100():
 
     tx = optx.record_norms(clipped(optx))
     yield Row(
-        "h100", "record_norms, clip + AdamW", "optx", step_of(tx, params), bytes=52, branches=0
+        "h100", "record_norms, clip + AdamW", "optx", step_of(tx, params), bytes=39, branches=0
     )
 
     tx, count = optx.accumulate(adamw(optx), 5, weighted=True), abstract([()], jnp.int32)[0]

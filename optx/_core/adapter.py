@@ -14,6 +14,7 @@ from optx._core.flow import Flow
 from optx._core.link import Link
 from optx._core.numerics.arithmetic import squarable
 from optx._core.numerics.dtypes import cast, wide_dtype, widen
+from optx._core.order import Trait
 from optx._core.storage.arrays import init_weights
 from optx._core.transformation import GradientTransformation
 from optx._core.tree.layout import Layout
@@ -35,6 +36,7 @@ class Adapter(Link):
     functions: tuple[Callable[..., Any], Callable[..., Any]]
 
     _record = object
+    _traits = Trait.MOVES | Trait.FOREIGN
     _name = "custom"
     _shows_arguments = False
     _has_bare_state = True
@@ -51,19 +53,19 @@ class Adapter(Link):
         names = (getattr(f, "__qualname__", type(f).__name__) for f in self.functions)
         return f"GradientTransformation({', '.join(names)})"
 
-    def _check_order(self, order: str, state: Any, **trees: Tree) -> None:
+    def _check_order(self, order: str, state: Tree, **trees: Tree) -> None:
         """The pair's state may be any tree, so it cannot be told from the parameters."""
 
-    def _init(self, layout: Layout, params: Leaves) -> Any:
+    def _init(self, layout: Layout, params: Leaves) -> Tree:
         state = self.functions[0](layout.build(map_leaves(init_weights, params)))
         return jax.tree.map(_own_array, state)
 
-    def _run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def _run(self, flow: Flow, state: Tree) -> tuple[Flow, Tree]:
         # The pair's state has a place for every parameter, so a skipped one gets a zero gradient.
         params = map_leaves(widen, flow.params)
         grads = combine(map_leaves(jnp.zeros_like, params), map_leaves(widen, flow.updates))
         grads = combine(grads, map_leaves(lambda g, p: cast(g, wide_dtype(p)), grads, params))
-        if flow.gate is not None and any(map(is_trainable, jax.tree.leaves(state))):
+        if flow.is_guarded and any(map(is_trainable, jax.tree.leaves(state))):
             grads = map_leaves(squarable, grads)  # as for a rule, since the state may sum squares
         updates, new_state = _call_with_accepted(
             self.functions[1],
@@ -84,8 +86,8 @@ class Adapter(Link):
                 )
         return flow.replace(updates=updates), new_state
 
-    def _reset(self, layout: Layout, params: Leaves, state: Any) -> Any:
-        def is_clock(node: Any) -> bool:
+    def _reset(self, layout: Layout, params: Leaves, state: Tree) -> Tree:
+        def is_clock(node: object) -> bool:
             # A record that holds only a count drives a schedule; other counts correct a bias.
             return getattr(node, "_fields", None) == ("count",)
 
@@ -108,7 +110,7 @@ def _with_skipped_leaves_kept(new: Tree, old: Tree, flow: Flow, grads: Leaves) -
         return new
     structure: Any = jax.tree.structure(flow.layout.build(grads))
 
-    def is_mirror(node: Any) -> bool:
+    def is_mirror(node: object) -> bool:
         return structure == jax.tree.structure(node, is_masked_node)
 
     def merge(new: Tree, old: Tree) -> Tree:
@@ -120,7 +122,7 @@ def _with_skipped_leaves_kept(new: Tree, old: Tree, flow: Flow, grads: Leaves) -
     return jax.tree.map(merge, new, old, is_leaf=is_mirror)
 
 
-def _own_array(leaf: Any) -> Any:
+def _own_array(leaf: object) -> object:
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.number):
         return jnp.copy(cast(leaf, leaf.dtype))
     return leaf
@@ -132,8 +134,8 @@ def _same_type(new: Any, old: Any) -> Any:
 
 
 def _call_with_accepted(
-    update: Callable[..., Any], grads: Tree, state: Any, params: Tree, extra: Mapping[str, Any]
-) -> Any:
+    update: Callable[..., Any], grads: Tree, state: Tree, params: Tree, extra: Mapping[str, object]
+) -> tuple[Tree, Tree]:
     """Calls `update` with the arguments that it has a place for."""
     parameters = inspect.signature(update).parameters
     kinds = [parameter.kind for parameter in parameters.values()]

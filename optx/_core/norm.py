@@ -1,31 +1,72 @@
 """The global norm, in float32 or wider, which neither overflows nor underflows."""
 
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from optx._core.backend.base import Norm, one_pass_norm
+from optx._core.backend.base import Norm, Total, one_pass_norm
 from optx._core.backend.dispatch import joint_norm
 from optx._core.backend.sharding import on_device, sum_over_shards
 from optx._core.config.arguments import AxisName, Tree
-from optx._core.numerics.dtypes import cast, scalar_dtype, standard_promotion
+from optx._core.numerics.dtypes import cast, scalar_dtype, standard_promotion, widen
 from optx._core.tree.leaves import Leaves, is_trainable
 
+NORM = "optx_norm"
+_Method: TypeAlias = Callable[[list[Array], Total], Norm]
 
-def norm_of(leaves: Leaves, axis_name: AxisName = None) -> Norm:
-    dtype = scalar_dtype(leaves)
 
-    def total(parts: list[Array]) -> Array:
-        if axis_name is not None:
-            parts = [sum_over_shards(part, axis_name) for part in parts]
-        return cast(sum(parts), dtype)
+# Arrays of one shape share a kernel, which can take only so many operands.
+_TOGETHER = functools.partial(joint_norm, batch=32)
+# Each array has sums of its own, which the compiler shares with any other norm of that array.
+BY_LEAF = functools.partial(joint_norm, batch=1)
+# For arrays that need not be written out.
+IN_PASSING = functools.partial(BY_LEAF, job="passing_norm")
 
-    return joint_norm([leaf for leaf in leaves if leaf is not None], total)
+
+def norm_of(leaves: Leaves, axis_name: AxisName = None, method: _Method = _TOGETHER) -> Norm:
+    return optx_norm([leaf for leaf in leaves if leaf is not None], axis_name, method)
 
 
 def branchless_norm(x: Array) -> Norm:
     """The norm of one array, in a form that suits `vmap`."""
-    return one_pass_norm([x], lambda parts: cast(sum(parts), scalar_dtype([x])))
+    return _norm([x], None, one_pass_norm)
+
+
+@jax.jit(static_argnums=(1, 2))
+def optx_norm(arrays: list[Array], axis_name: AxisName, method: _Method) -> Norm:
+    """By this name it stays one operation of a traced step, which is the whole tree's."""
+    return _norm(arrays, axis_name, method)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _norm(arrays: list[Array], axis_name: AxisName, method: _Method) -> Norm:
+    return method(arrays, functools.partial(_total, scalar_dtype(arrays), axis_name))
+
+
+@_norm.defjvp
+def _norm_jvp(
+    axis_name: AxisName, method: _Method, primals: tuple[list[Array]], tangents: tuple[list[Array]]
+) -> tuple[Norm, Norm]:
+    """The sums that are out of range, and a norm of zero, would make the plain derivative NaN."""
+    norm = _norm(*primals, axis_name, method)
+    is_smooth = (norm.scaled > 0) & jnp.isfinite(norm.scaled)
+    size, rescale = jnp.where(is_smooth, norm.scaled, 1), norm.rescale
+    parts = [
+        jnp.sum((jnp.where(is_smooth, widen(x), 0) * rescale / size).conj() * widen(dx)).real
+        for x, dx in zip(*primals, *tangents)
+    ]
+    return norm, Norm(_total(size.dtype, axis_name, parts) * rescale, jnp.zeros_like(rescale))
+
+
+def _total(dtype: DTypeLike, axis_name: AxisName, parts: list[Array]) -> Array:
+    if axis_name is not None:
+        parts = [sum_over_shards(part, axis_name) for part in parts]
+    return cast(sum(parts), dtype)
 
 
 def global_norm(updates: Tree) -> Array:

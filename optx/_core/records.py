@@ -35,14 +35,14 @@ class Rank(enum.IntEnum):
 
     AVERAGE = enum.auto()
     SLOW_WEIGHTS = enum.auto()
-    SCHEDULE_FREE = enum.auto()
+    RULE = enum.auto()
 
 
 class EvalWeights(NamedTuple):
     rank: Rank
-    tree: Tree
-    # Gives the weights from a leaf of `tree` and its parameter.
-    formula: Callable[[Array, Array], Array] = lambda stored, param: stored
+    trees: dict[str, Tree]
+    # Gives the weights from a leaf of each tree and its parameter. By default, the only such leaf.
+    formula: Callable[[dict[str, Array], Array], Array] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

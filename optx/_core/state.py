@@ -10,12 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._core.config.arguments import Tree
-from optx._core.numerics.dtypes import is_narrow, widen
-from optx._core.numerics.rounding import round_to
 from optx._core.records import EvalWeights, Rank, Record, State, record
 
 NOT_PINNED = -1.0
-SCHEDULE_FREE_SCALARS = {"peak_rate": 0.0, "weight_sum": 0.0, "interpolation": 1.0}
 
 
 @record(slots="slots")
@@ -32,19 +29,6 @@ class RuleState(NamedTuple):
             return {"count": self.steps}
         rate = jnp.where(self.pinned_rate < 0, self.learning_rate, self.pinned_rate)
         return {"count": self.steps, "learning_rate": rate}
-
-    def eval_weights(self) -> EvalWeights | None:
-        if self.scalars.keys() != SCHEDULE_FREE_SCALARS.keys():
-            return None
-        b1 = jnp.ravel(self.scalars["interpolation"])[0]  # the same on every replica
-
-        def average(z: Array, y: Array) -> Array:
-            """`x`, which is not stored since the parameters are `y = b1*x + (1-b1)*z`."""
-            y = widen(y)
-            same = (round_to(y, z.dtype) if is_narrow(z) else y) == widen(z)
-            return jnp.where(same & is_narrow(z), y, widen(z) + (y - widen(z)) / b1)
-
-        return EvalWeights(Rank.SCHEDULE_FREE, self.slots.get("z"), average)
 
 
 @record()
@@ -67,7 +51,7 @@ class LookaheadState(NamedTuple):
         return {"count": self.steps}
 
     def eval_weights(self) -> EvalWeights:
-        return EvalWeights(Rank.SLOW_WEIGHTS, self.slow)
+        return EvalWeights(Rank.SLOW_WEIGHTS, {"slow": self.slow})
 
 
 @record(trees=("slow", "velocity"), inner="inner")
@@ -82,7 +66,7 @@ class LookaheadMomentumState(NamedTuple):
         return {"count": self.steps}
 
     def eval_weights(self) -> EvalWeights:
-        return EvalWeights(Rank.SLOW_WEIGHTS, self.slow)
+        return EvalWeights(Rank.SLOW_WEIGHTS, {"slow": self.slow})
 
 
 @record(trees=("average",))
@@ -96,7 +80,7 @@ class EmaState(NamedTuple):
         return {"count": self.steps}
 
     def eval_weights(self) -> EvalWeights:
-        return EvalWeights(Rank.AVERAGE, self.average)
+        return EvalWeights(Rank.AVERAGE, {"average": self.average})
 
 
 def skip_metrics(guard: Record) -> dict[str, Array]:

@@ -11,6 +11,7 @@ from optx._core.config.arguments import Scalar, Tree, Within
 from optx._core.flow import trainable
 from optx._core.numerics.dtypes import cast, standard_promotion, widen
 from optx._core.records import EvalWeights, Record, is_state
+from optx._core.rule import evaluation
 from optx._core.state import NOT_PINNED, InjectState, LossScaleState, RuleState
 from optx._core.tree.boxes import unboxed
 from optx._core.tree.layout import Layout
@@ -47,6 +48,8 @@ def _metrics_of(record: Record) -> dict[str, Array]:
 
 
 def _weights_of(record: Record) -> EvalWeights | None:
+    if isinstance(record, RuleState):
+        return evaluation.eval_weights(unboxed(record))
     return unboxed(record).eval_weights() if hasattr(record, "eval_weights") else None
 
 
@@ -158,22 +161,29 @@ def _best(keepers: list[tuple[Found, EvalWeights]]) -> list[tuple[Found, EvalWei
 
 
 def _weights(name: str, weights: EvalWeights, layout: Layout, params: Leaves) -> Leaves:
-    leaves = layout.read(weights.tree, f"state of {name}")
-    for index, (leaf, param) in enumerate(zip(leaves, params)):
-        if leaf is not None and param is not None and leaf.shape != param.shape:
+    columns = {key: layout.read(tree, f"state of {name}") for key, tree in weights.trees.items()}
+
+    def of_leaf(index: int, param: Array) -> Array | None:
+        row = {key: column[index] for key, column in columns.items() if column[index] is not None}
+        row = {key: on_device(jnp.asarray(x)) for key, x in row.items()}
+        if not row:
+            return None
+        if all(x.shape != param.shape for x in row.values()):
             raise ValueError(
-                f"eval_params: {name} holds shape {leaf.shape} for "
+                f"eval_params: {name} holds shape {next(iter(row.values())).shape} for "
                 f"{show(layout.paths[index])}, which has shape {param.shape}. "
                 "Pass the parameters that this state trained."
             )
-    return map_leaves(lambda x, p: weights.formula(on_device(jnp.asarray(x)), p), leaves, params)
+        return next(iter(row.values())) if weights.formula is None else weights.formula(row, param)
+
+    return map_leaves(of_leaf, range(len(params)), params)
 
 
 def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
     """The weights to evaluate or ship, with the structure and dtypes of `params`.
 
-    They are the EMA, else lookahead's slow weights, else the schedule-free average, else `params`.
-    Each group of a `partition` contributes its own.
+    They are the EMA, else lookahead's slow weights, else a rule's own, such as the schedule-free
+    average, else `params`. Each group of a `partition` contributes its own.
 
     Args:
         state: An optimizer state.

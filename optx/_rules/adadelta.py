@@ -1,13 +1,12 @@
 """AdaDelta."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 from jax import Array
 
 from optx._core.config.arguments import Fraction, LearningRate, Mask, NonNegative, Rate, StateDtype
 from optx._core.numerics.arithmetic import decayed, sqrt, square
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 
 
 class adadelta(Rule):
@@ -45,11 +44,11 @@ class adadelta(Rule):
     squares = ("nu", "nu_update")
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"nu": 0.0, "nu_update": 0.0}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         g = decayed(g, p, h.weight_decay, h.weight_decay_mask)
         v = slots.update_moment("nu", square(g), h.rho)
         u = g * (sqrt(slots.nu_update + h.eps) / sqrt(v + h.eps))

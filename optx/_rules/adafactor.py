@@ -20,10 +20,10 @@ from optx._core.config.arguments import (
     Whole,
 )
 from optx._core.numerics.arithmetic import decayed, rms, sqrt, square
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm
 
 
-def _factored_axes(shape: tuple[int, ...], h: Any) -> list[int]:
+def _factored_axes(shape: tuple[int, ...], h: Hyper) -> list[int]:
     """The two longest axes, longer last; or none if the leaf is too small to factor."""
     axes = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
     worth_it = h.factored and len(axes) == 2 and shape[axes[0]] >= h.min_dim_size_to_factor
@@ -79,7 +79,7 @@ class adafactor(Rule):
     has_temporaries = True
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         means: dict[str, Any] = {
             name: full_like(p.real, 0).sum(axis, keepdims=True)
             for name, axis in zip(("nu_column", "nu_row"), _factored_axes(p.shape, h))
@@ -89,11 +89,11 @@ class adafactor(Rule):
         )
 
     @staticmethod
-    def prepare(h: Any) -> None:
+    def prepare(h: Hyper) -> None:
         h.b = 1 - jnp.maximum(h.t - h.decay_offset, 1) ** -h.decay_rate
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         if axes := _factored_axes(g.shape, h):
             for name, axis in zip(("nu_column", "nu_row"), axes):
                 slots.update_moment(name, square(g).mean(axis, keepdims=True) + h.eps, h.b)
@@ -105,6 +105,6 @@ class adafactor(Rule):
         if h.clipping_threshold is not None:
             size /= jnp.maximum(1, rms(u) / h.clipping_threshold)
         if h.multiply_by_parameter_scale:
-            size *= jnp.maximum(rms(p), 1e-3)
+            size *= jnp.maximum(rms(p, param_norm(h)), 1e-3)
         step = size * u if h.momentum is None else slots.update_moment("mu", size * u, h.momentum)
         return -decayed(step, p, h.weight_decay_rate, h.weight_decay_mask)

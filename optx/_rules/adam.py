@@ -1,12 +1,10 @@
 """Adam, and the moments that its relatives share."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.base import together
 from optx._core.config.arguments import (
     Decay,
     Flag,
@@ -18,19 +16,21 @@ from optx._core.config.arguments import (
     StateDtype,
 )
 from optx._core.numerics.arithmetic import bias_correction, decayed, sqrt
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 
 
-def first_moment(g: Array, slots: Any, b1: Any, t: Array, nesterov: bool = False) -> Array:
+def first_moment(
+    g: Array, slots: Slots, b1: Array | float, t: Array, nesterov: bool = False
+) -> Array:
     """Updates `slots.mu`, and returns it corrected for its start at zero."""
     slots.update_moment("mu", g, b1)
     if nesterov:
-        weights = together(b1 / bias_correction(b1, t + 1), (1 - b1) / bias_correction(b1, t))
-        return slots.mu * weights[0] + g * weights[1]
+        ahead, now = b1 / bias_correction(b1, t + 1), (1 - b1) / bias_correction(b1, t)
+        return slots.mu * ahead + g * now
     return slots.mu * (1 / bias_correction(b1, t))
 
 
-def second_moment(g: Array, slots: Any, b2: Any, t: Array) -> Array:
+def second_moment(g: Array, slots: Slots, b2: Array | float, t: Array) -> Array:
     """Updates `slots.nu`, and returns it (or AMSGrad's maximum) corrected for its start at zero."""
     nu = slots.update_moment("nu", g, b2, squared=True)
     if "nu_max" in slots:
@@ -40,12 +40,12 @@ def second_moment(g: Array, slots: Any, b2: Any, t: Array) -> Array:
     return slots.nu * (1 / bias_correction(b2, t))
 
 
-def adam_direction(g: Array, slots: Any, h: Any, nesterov: bool = False) -> Array:
+def adam_direction(g: Array, slots: Slots, h: Hyper, nesterov: bool = False) -> Array:
     m, v = first_moment(g, slots, h.b1, h.t, nesterov), second_moment(g, slots, h.b2, h.t)
     return m / (sqrt(v + h.eps_root) + h.eps)
 
 
-def adam_slots(p: Array, h: Any) -> dict[str, Any]:
+def adam_slots(p: Array, h: Hyper) -> InitialSlots:
     """Moving averages of the gradient and of its square, for Adam and its relatives."""
     moments = {"mu": (0.0, getattr(h, "mu_dtype", None)), "nu": 0.0}
     return moments | ({"nu_max": 0.0} if getattr(h, "amsgrad", False) else {})
@@ -99,7 +99,7 @@ class adamw(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         direction = adam_direction(-g if h.maximize else g, slots, h, h.nesterov)
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.mask, h.cautious_decay)
 
@@ -135,7 +135,7 @@ class adam(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return -h.learning_rate * adam_direction(-g if h.maximize else g, slots, h, h.nesterov)
 
 
@@ -160,5 +160,5 @@ class scale_by_adam(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return adam_direction(g, slots, h, h.nesterov)

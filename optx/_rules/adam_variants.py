@@ -1,7 +1,6 @@
 """Relatives of Adam that change one of its two moments."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +17,7 @@ from optx._core.config.arguments import (
     StateDtype,
 )
 from optx._core.numerics.arithmetic import bias_correction, decayed, sqrt, square, update_moment
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import adam, adam_slots, adamw, first_moment, second_moment
 
 
@@ -75,7 +74,7 @@ class adamax(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         slots.nu = v = jnp.maximum(h.b2 * slots.nu, jnp.abs(g) + h.eps)
         return -h.learning_rate * first_moment(g, slots, h.b1, h.t) / v
 
@@ -111,7 +110,7 @@ class adabelief(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t, h.nesterov)
         slots.nu = update_moment(slots.nu, square(g - slots.mu), h.b2) + h.eps_root
         direction = m / (sqrt(slots.nu * (1 / bias_correction(h.b2, h.t))) + h.eps)
@@ -151,11 +150,11 @@ class ademamix(Rule):
     state_dtype: StateDtype = None
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
-        return adam_slots(p, h) | {"mu_slow": (0.0, h.mu_dtype)}
+    def slots(p: Array, h: Hyper) -> InitialSlots:
+        return {**adam_slots(p, h), "mu_slow": (0.0, h.mu_dtype)}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t) + h.alpha * slots.update_moment("mu_slow", g, h.b3)
         direction = m / (sqrt(second_moment(g, slots, h.b2, h.t) + h.eps_root) + h.eps)
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.mask)

@@ -8,9 +8,10 @@ from jax import Array
 
 from optx._core.config.arguments import Flag, Mask, Rate, Scheduled, Tree, Within
 from optx._core.flow import Flow
-from optx._core.link import Effect, Link
+from optx._core.link import Link
 from optx._core.numerics.arithmetic import decayed, no_update, times
-from optx._core.rule import Rule
+from optx._core.order import Trait
+from optx._core.rule import Hyper, Rule, Slots
 from optx._core.tree.by_path import by_path
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, map_leaves
@@ -28,7 +29,7 @@ class identity(Link):
         [ 3. -2.]
     """
 
-    _effect = Effect.NONE
+    _traits = Trait.NONE
     _is_memoryless = True
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
@@ -44,7 +45,7 @@ class set_to_zero(Link):
         [1. 1.]
     """
 
-    _effect = Effect.RESCALES
+    _traits = Trait.RESCALES
     _is_memoryless = True
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
@@ -101,11 +102,11 @@ class scale(Rule):
         return {"factor" if _differs_by_leaf(self.step_size) else "step_size": self.step_size}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return times(g, h.factor) if hasattr(h, "factor") else h.step_size * g
 
     @staticmethod
-    def describe_leaf(h: Any) -> list[str]:
+    def describe_leaf(h: Hyper) -> list[str]:
         return [f"applies a factor of {float(h.factor):.4g} to"] if hasattr(h, "factor") else []
 
 
@@ -129,7 +130,7 @@ class scale_by_learning_rate(Rule):
     only_rescales = True
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         if h.learning_rate is None:
             return g
         return (-h.learning_rate if h.flip_sign else h.learning_rate) * g
@@ -154,5 +155,5 @@ class add_decayed_weights(Rule):
     _is_memoryless = True
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return decayed(g, p, h.weight_decay, h.mask)

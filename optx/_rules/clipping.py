@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.base import Norm, out_of_range
-from optx._core.backend.dispatch import cond
+from optx._core.backend.base import Norm, far_from_one
+from optx._core.backend.dispatch import reduce
 from optx._core.backend.sharding import cast_like, vary_like
 from optx._core.config.arguments import AxisName, Bound, NonNegative, Rate
 from optx._core.flow import Flow
-from optx._core.link import Effect, Link
+from optx._core.link import Link
 from optx._core.numerics.arithmetic import clamp, norm, safe_divide, times
 from optx._core.numerics.counters import at_step, counter, safe_increment
 from optx._core.numerics.dtypes import scalar_dtype
-from optx._core.rule import Rule
+from optx._core.order import Trait
+from optx._core.rule import Hyper, Rule, Slots, param_norm
 from optx._core.state import ClipState
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
@@ -44,7 +45,7 @@ class clip_by_global_norm(Link):
     axis_name: AxisName = None
 
     _record = ClipState
-    _effect = Effect.RESCALES
+    _traits = Trait.RESCALES
     _is_memoryless = True
 
     def _init(self, layout: Layout, params: Leaves) -> ClipState:
@@ -64,7 +65,7 @@ class clip_by_global_norm(Link):
 
 
 @jax.jit
-def _factors(measured: Norm, limit: Any) -> tuple[Array, Array]:
+def _factors(measured: Norm, limit: Array | float) -> tuple[Array, Array]:
     """Two numbers whose product is `min(1, limit / norm)`, which alone could underflow."""
     within = measured.value <= limit
     shrink = safe_divide(jnp.where(within, 0, limit), measured.scaled, 1)
@@ -86,7 +87,7 @@ class clip(Rule):
     _is_memoryless = True
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return clamp(g, h.max_delta)
 
 
@@ -115,16 +116,22 @@ class adaptive_grad_clip(Rule):
     _is_memoryless = True
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         axis = h.axis
         if axis is None and sum(size > 1 for size in g.shape) > 1:
             axis = 0 if g.ndim <= 3 else tuple(range(g.ndim - 1))
-        limit, size = h.clipping * jnp.maximum(norm(p, axis), h.eps), norm(g, axis)
-        within = size < limit
-        # A unit whose squares overflow is measured, and clipped, at a smaller scale.
-        _, overflows, far = out_of_range(size)
-        rescale = jnp.where(overflows, 1 / far, 1).astype(size.dtype)
-        size = cond(overflows.any(), lambda: norm(g * rescale, axis), size, costly=False)
-        g, size = g * rescale, jnp.maximum(size, 1e-6)
+        limit, far = h.clipping * jnp.maximum(param_norm(h, axis), h.eps), far_from_one(g.dtype)
+
+        def careful(g: Array) -> Array:
+            """A unit whose squares overflow is measured at a smaller scale, and negated."""
+            size = norm(g, axis)
+            return jnp.where(jnp.isfinite(size), size, -norm(g * (1 / far), axis))
+
+        size = reduce(lambda g: norm(g, axis), careful, g)
+        within = (size >= 0) & (size < limit)
+        g, size = (
+            g * jnp.where(size < 0, 1 / far, 1).astype(size.dtype),
+            jnp.maximum(abs(size), 1e-6),
+        )
         # With the division last, the factor is computed once for each unit.
         return g * (jnp.where(within, 1, limit) / jnp.where(within, 1, size))

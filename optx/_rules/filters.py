@@ -1,6 +1,6 @@
 """Links that scale, limit or clean each leaf's update, and keep no moments."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +8,7 @@ from jax import Array
 from optx._core.config.arguments import Bound, Schedule, check_schedule
 from optx._core.norm import branchless_norm
 from optx._core.numerics.arithmetic import safe_divide
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 
 
 class scale_by_schedule(Rule):
@@ -27,7 +27,7 @@ class scale_by_schedule(Rule):
     only_rescales = True
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return h.step_size_fn * g
 
 
@@ -47,7 +47,7 @@ class clip_by_block_rms(Rule):
     _is_memoryless = True
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         norm = branchless_norm(g)  # of gradients whose squares overflow, too
         count = jnp.maximum(jnp.asarray(g.size, norm.scaled.dtype), 1)
         size = norm._replace(scaled=norm.scaled / jnp.sqrt(count)).value
@@ -71,10 +71,10 @@ class zero_nans(Rule):
     only_rescales = True
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"found_nan": jnp.any(jnp.isnan(p) & False)}  # typed as `apply` will leave it
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         slots.found_nan = jnp.any(jnp.isnan(g))
         return jnp.where(jnp.isnan(g), 0, g)

@@ -1,7 +1,6 @@
 """Rules that size each leaf's step by that leaf's norm."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,14 +16,13 @@ from optx._core.config.arguments import (
     StateDtype,
 )
 from optx._core.norm import norm_of
-from optx._core.numerics.arithmetic import decayed, norm, safe_divide
-from optx._core.rule import Rule
+from optx._core.numerics.arithmetic import decayed, is_zero, norm, safe_divide
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm
 from optx._rules.adam import adam_direction, adam_slots
 from optx._rules.sgd import with_momentum
 
 
-def _trust(p: Array, u: Array) -> Array:
-    p_norm = norm(p)
+def _trust(p_norm: Array, u: Array) -> Array:
     return jnp.where(p_norm == 0, 1, safe_divide(p_norm, norm(u), 1))
 
 
@@ -56,9 +54,9 @@ class lamb(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         u = decayed(adam_direction(g, slots, h), p, h.weight_decay, h.mask)
-        return (-h.learning_rate * _trust(p, u)) * u
+        return (-h.learning_rate * _trust(param_norm(h), u)) * u
 
 
 class lars(Rule):
@@ -96,18 +94,20 @@ class lars(Rule):
     _: KW_ONLY
     state_dtype: StateDtype = None
 
-    has_temporaries = True
+    @property
+    def has_temporaries(self) -> bool:  # type: ignore[override]
+        return not is_zero(self.weight_decay)
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"velocity": 0.0}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         u, trust = decayed(g, p, h.weight_decay, h.weight_decay_mask), jnp.ones((), p.real.dtype)
         if h.trust_ratio_mask:
             # Only the direction of `u` counts, so it may be of a size whose square is out of range.
-            p_norm, (u_norm, rescale) = norm(p), norm_of([u])
+            p_norm, (u_norm, rescale) = param_norm(h), norm_of([u])
             is_scaled = (p_norm != 0) & (u_norm != 0)
             ratio = safe_divide(h.trust_coefficient * p_norm, u_norm + h.eps * rescale, 1)
             u, trust = u * jnp.where(is_scaled, rescale, 1), jnp.where(is_scaled, ratio, 1)

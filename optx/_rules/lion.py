@@ -1,7 +1,6 @@
 """Lion."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,7 +15,7 @@ from optx._core.config.arguments import (
     StateDtype,
 )
 from optx._core.numerics.arithmetic import decayed, update_moment
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 
 
 class lion(Rule):
@@ -48,11 +47,11 @@ class lion(Rule):
     cautious_decay: Flag = False
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"mu": (0.0, h.mu_dtype)}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         lead = update_moment(slots.mu, g, h.b1)
         slots.update_moment("mu", g, h.b2)
         if isinstance(h.b2, float) and h.b2 >= 0.5:

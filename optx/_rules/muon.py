@@ -35,7 +35,7 @@ from optx._core.numerics.arithmetic import (
     square,
 )
 from optx._core.numerics.dtypes import largest
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._core.rule.hooks import Matrices
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
@@ -133,7 +133,7 @@ class muon(Rule):
     leaf_arguments: ClassVar = {"muon_weight_dimension_numbers": route_for}
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, object]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         route = h.muon_weight_dimension_numbers
         moment: dict[str, object] = {"mu": (0.0, h.mu_dtype)}
         if not route.is_muon:
@@ -143,7 +143,7 @@ class muon(Rule):
         return moment
 
     @staticmethod
-    def matrices_for_apply(g: Array, p: Array, slots: Any, h: Any) -> dict[str, Matrices]:
+    def matrices_for_apply(g: Array, p: Array, slots: Slots, h: Hyper) -> dict[str, Matrices]:
         route = h.muon_weight_dimension_numbers
         if not route.is_muon:
             return {}
@@ -158,15 +158,15 @@ class muon(Rule):
         return {"x": (x, h.unit[..., None, None])}
 
     @staticmethod
-    def matrix_dtype(h: Any) -> str:
+    def matrix_dtype(h: Hyper) -> str:
         return h.ns_dtype or "fast"
 
     @staticmethod
-    def map_matrix(x: tuple[Array, Array], h: Any) -> Array:
+    def map_matrix(x: tuple[Array, Array], h: Hyper) -> Array:
         return newton_schulz.iterate(*x, newton_schulz.coefficients(h.ns_coeffs, h.ns_steps))
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         route = h.muon_weight_dimension_numbers
         if route.is_muon:
             direction = _muon_direction(route, slots, h)
@@ -183,7 +183,7 @@ class muon(Rule):
         return super().hyperparameters() | default
 
     @staticmethod
-    def check_leaves(leaves: Mapping[str, tuple[Shape, Any]]) -> None:
+    def check_leaves(leaves: Mapping[str, tuple[Shape, Hyper]]) -> None:
         auto = {k: s for k, (s, h) in leaves.items() if h.muon_weight_dimension_numbers.is_auto}
         if found := scanned_layers(auto):
             kernel, vector = found
@@ -197,14 +197,14 @@ class muon(Rule):
             )
 
     @staticmethod
-    def describe_leaf(h: Any) -> list[str]:
+    def describe_leaf(h: Hyper) -> list[str]:
         if h.muon_weight_dimension_numbers.is_muon:
             decays = h.weight_decay_mask and not is_zero(h.weight_decay)
             return ["trains with Muon", *["decays"] * decays]
         return ["trains with AdamW", *["decays"] * (not is_zero(h.adam_weight_decay))]
 
 
-def _muon_direction(route: Route, slots: Any, h: Any) -> Array:
+def _muon_direction(route: Route, slots: Slots, h: Hyper) -> Array:
     x = route.from_matrices(h.x * h.unit[..., None, None], h.m.shape)
     if h.normalize_neurons:
         x = _normalize_neurons(x, route, slots, h)
@@ -216,7 +216,7 @@ def _muon_direction(route: Route, slots: Any, h: Any) -> Array:
     return (h.consistent_rms * jnp.sqrt(jnp.maximum(inputs, outputs))) * x
 
 
-def _normalize_neurons(x: Array, route: Route, slots: Any, h: Any) -> Array:
+def _normalize_neurons(x: Array, route: Route, slots: Slots, h: Hyper) -> Array:
     """Both norms follow from the neurons' own, so `x` is read only once for them."""
     lengths, inputs = norm(x, route.inputs), max(route.sides(x.shape)[0], 1)
     # A correction for the start at zero would cancel when the norm is restored.

@@ -18,7 +18,7 @@ from optx._core.config.arguments import (
     Within,
 )
 from optx._core.numerics.arithmetic import bias_correction, decayed, safe_divide, sqrt, square
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 
 
 def _check_betas(label: str, value: Any) -> tuple[Scalar, ...]:
@@ -82,11 +82,11 @@ class prodigy(Rule):
         return values | {"b1": b1, "b2": b2, "b3": b2**0.5 if self.beta3 is None else self.beta3}
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"mu": 0.0, "nu": 0.0, "grad_sum": 0.0, "start": p}
 
     @staticmethod
-    def sum_over_leaves(g: Array, p: Array, slots: Any, h: Any) -> dict[str, Array]:
+    def sum_over_leaves(g: Array, p: Array, slots: Slots, h: Hyper) -> dict[str, Array]:
         *_, weight = _step_sizes(h)
         return {
             "progress": jnp.sum((g.conj() * (slots.start - p)).real),
@@ -94,14 +94,14 @@ class prodigy(Rule):
         }
 
     @staticmethod
-    def prepare(h: Any) -> None:
+    def prepare(h: Hyper) -> None:
         h.d, h.step, h.weight = _step_sizes(h)
         h.numerator = h.b3 * h.numerator + h.step * (h.d / h.estim_lr0) * h.progress
         estimate = safe_divide(h.estim_lr_coef * h.numerator, h.denominator, 0)
         h.estim_lr = jnp.maximum(h.d, estimate)
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         slots.update_moment("grad_sum", g, h.b3, h.weight)
         m = slots.update_moment("mu", h.d * g, h.b1)
         v = slots.update_moment("nu", square(h.d * g), h.b2)
@@ -109,7 +109,7 @@ class prodigy(Rule):
         return -h.step * decayed(direction, p, h.weight_decay, h.weight_decay_mask)
 
 
-def _step_sizes(h: Any) -> tuple[Array, Array, Array]:
+def _step_sizes(h: Hyper) -> tuple[Array, Array, Array]:
     """`d` as the last step left it, `step`, and the gradient's weight in `s`."""
     d = jnp.maximum(h.estim_lr, h.estim_lr0)
     step = h.learning_rate * d * sqrt(bias_correction(h.b2, h.t)) / bias_correction(h.b1, h.t)

@@ -1,7 +1,7 @@
 """Rectified Adam."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,7 +16,7 @@ from optx._core.config.arguments import (
     Within,
 )
 from optx._core.numerics.arithmetic import bias_correction, log_of, safe_divide, sqrt
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, Rule, Slots
 from optx._rules.adam import adam_slots, first_moment, second_moment
 
 
@@ -51,7 +51,7 @@ class radam(Rule):
     slots = staticmethod(adam_slots)
 
     @staticmethod
-    def prepare(h: Any) -> None:
+    def prepare(h: Hyper) -> None:
         n = 2 / (1 - h.b2) - 1
         rho = n - 2 * h.t * jnp.exp(h.t * log_of(h.b2)) / bias_correction(h.b2, h.t)
         h.adaptive = rho >= h.threshold
@@ -59,6 +59,6 @@ class radam(Rule):
         h.r = sqrt(jnp.where(h.adaptive, r_squared, 1))
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m, v = first_moment(g, slots, h.b1, h.t, h.nesterov), second_moment(g, slots, h.b2, h.t)
         return (-h.learning_rate * h.r) * m / jnp.where(h.adaptive, sqrt(v + h.eps_root) + h.eps, 1)

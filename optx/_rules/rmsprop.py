@@ -1,14 +1,13 @@
 """RMSProp and AdaGrad: steps divided by the size of past gradients."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._core.config.arguments import Decay, Flag, Fraction, LearningRate, NonNegative, StateDtype
 from optx._core.numerics.arithmetic import bias_correction, sqrt, square
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.sgd import with_momentum
 
 
@@ -51,14 +50,14 @@ class rmsprop(Rule):
     squares = ("nu", "variance")
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         moments = (
             {"mu": 0.0, "variance": h.initial_scale} if h.centered else {"nu": h.initial_scale}
         )
         return moments | ({} if h.momentum is None else {"velocity": 0.0})
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         boost = 1 / bias_correction(h.decay, h.t) if h.bias_correction else 1
         if h.centered:
             # Storing the variance spares it the cancellation of mean square less squared mean.
@@ -100,10 +99,10 @@ class adagrad(Rule):
     state_dtype: StateDtype = None
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"nu": h.initial_accumulator_value}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         slots.nu += square(g)
         return -h.learning_rate * g * lax.rsqrt(jnp.where(slots.nu == 0, 1, slots.nu + h.eps))

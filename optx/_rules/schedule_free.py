@@ -1,6 +1,6 @@
 """Schedule-free AdamW."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,8 +8,7 @@ from jax import Array
 from optx._core.config.arguments import Decay, NonNegative, Rate, Scalar, StateDtype, Steps, Within
 from optx._core.numerics.arithmetic import clamp, decayed, safe_divide, sqrt
 from optx._core.numerics.rounding import round_to
-from optx._core.rule import Rule
-from optx._core.state import SCHEDULE_FREE_SCALARS
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import second_moment
 
 
@@ -48,7 +47,7 @@ class schedule_free_adamw(Rule):
     weight_lr_power: NonNegative = 2.0
     state_dtype: StateDtype = None
 
-    initial_scalars = SCHEDULE_FREE_SCALARS
+    initial_scalars: ClassVar = {"peak_rate": 0.0, "weight_sum": 0.0, "interpolation": 1.0}
     tracks_params = True
     has_temporaries = True
 
@@ -67,11 +66,11 @@ class schedule_free_adamw(Rule):
         }
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"nu": 0.0, "z": (p, h.z_dtype)}
 
     @staticmethod
-    def prepare(h: Any) -> None:
+    def prepare(h: Hyper) -> None:
         # Optax weights a step by the rate of the one after it.
         next_rate = jnp.where(h.learning_rate == h.scheduled_rate, h.next_rate, h.learning_rate)
         h.peak_rate = jnp.maximum(h.peak_rate, next_rate)
@@ -80,7 +79,7 @@ class schedule_free_adamw(Rule):
         h.c, h.interpolation = safe_divide(weight, h.weight_sum, 0), h.b1
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         direction = g / (sqrt(second_moment(g, slots, h.b2, h.t)) + h.eps)
         z_step = -h.learning_rate * decayed(direction, p, h.weight_decay)
         slots.z += z_step
@@ -93,3 +92,9 @@ class schedule_free_adamw(Rule):
             gap = jnp.where(slots.z == round_to(p, h.z_dtype), z_step, clamp(gap, reach))
         # The change in p that follows from the changes in x and z.
         return h.c * gap + (1 - h.b1) * (1 - h.c) * z_step
+
+    @staticmethod
+    def eval_weights(p: Array, slots: Slots, h: Hyper) -> Array:
+        """`x`, which is not stored since the parameters are `b1*x + (1-b1)*z`."""
+        x, dtype = slots.z + (p - slots.z) / h.interpolation, slots._stored["z"].dtype
+        return jnp.where(round_to(p, dtype) == slots.z, p, x) if dtype.itemsize < 4 else x

@@ -1,15 +1,14 @@
 """Gradient descent and the forms of momentum."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 from jax import Array
 
 from optx._core.config.arguments import Flag, Fraction, LearningRate, MomentDtype, Rate, StateDtype
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 
 
-def with_momentum(x: Array, slots: Any, name: str, decay: Any, nesterov: bool) -> Array:
+def with_momentum(x: Array, slots: Slots, name: str, decay: Array | float, nesterov: bool) -> Array:
     """Adds `x` to the decaying sum in slot `name`, and returns the step to take."""
     total = slots.update_moment(name, x, decay, weight=1)
     return decay * total + x if nesterov else total
@@ -44,11 +43,11 @@ class sgd(Rule):
     state_dtype: StateDtype = None
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {} if h.momentum is None else {"trace": (0.0, h.accumulator_dtype)}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         if h.momentum is not None:
             g = with_momentum(g, slots, "trace", h.momentum, h.nesterov)
         return -h.learning_rate * g
@@ -81,11 +80,11 @@ class momentum(Rule):
     state_dtype: StateDtype = None
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"velocity": 0.0}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return with_momentum(-h.learning_rate * g, slots, "velocity", h.decay, h.nesterov)
 
 
@@ -106,9 +105,9 @@ class trace(Rule):
     state_dtype: StateDtype = None
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"trace": (0.0, h.accumulator_dtype)}
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return with_momentum(g, slots, "trace", h.decay, h.nesterov)

@@ -20,14 +20,14 @@ from optx._core.config.arguments import (
     StateDtype,
 )
 from optx._core.numerics.arithmetic import decayed, safe_divide, sqrt, square, update_moment
-from optx._core.rule import Rule
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import first_moment, second_moment
 
 # The largest gap between two stored values, as a share of either.
 _SPACING = {"bfloat16": 2.0**-7, "int8": 2.0**-3}
 
 
-def _preconditioned(x: Array, h: Any) -> list[int]:
+def _preconditioned(x: Array, h: Hyper) -> list[int]:
     sizes = x.shape if x.ndim > 1 else ()
     return [axis for axis, size in enumerate(sizes) if 1 < size <= h.max_precond_dim]
 
@@ -84,7 +84,7 @@ class soap(Rule):
     has_temporaries = True
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         slots: dict[str, Any] = {"mu": 0.0, "nu": 0.0}
         for axis in _preconditioned(p, h):
             # Tied to `p`, so that under shard_map it varies from device to device as `p` does.
@@ -93,7 +93,7 @@ class soap(Rule):
         return slots
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         bases = {axis: slots[f"basis_{axis}"] for axis in _preconditioned(g, h)}
         m, rotated = first_moment(g, slots, h.b1, h.t), g
         for axis, basis in bases.items():
@@ -110,14 +110,14 @@ class soap(Rule):
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.mask, h.cautious_decay)
 
     @staticmethod
-    def matrices_for_refresh(slots: Any, h: Any) -> dict[str, Any]:
+    def matrices_for_refresh(slots: Slots, h: Hyper) -> dict[str, Any]:
         axes = _preconditioned(slots.nu, h)
         pairs = {f"basis_{a}": (slots[f"basis_{a}"], slots[f"gram_{a}"]) for a in axes}
         # Eigenvectors have no derivative where eigenvalues coincide, as they do at first.
         return lax.stop_gradient(pairs)
 
     @staticmethod
-    def map_matrix(x: tuple[Array, Array], h: Any) -> Array:
+    def map_matrix(x: tuple[Array, Array], h: Hyper) -> Array:
         basis, gram = x
         # A factorisation squares the entries again. A power of two keeps that in range, exactly.
         _, exponent = jnp.frexp(jnp.max(gram.diagonal().real))
@@ -125,7 +125,7 @@ class soap(Rule):
         return branch(h.t == 1, lambda: eigenvectors(gram)[:, ::-1], lambda: q_factor(gram @ basis))
 
     @staticmethod
-    def refresh_slots(slots: Any, h: Any) -> None:
+    def refresh_slots(slots: Slots, h: Hyper) -> None:
         nu = slots.nu
         for axis in _preconditioned(nu, h):
             old, new = slots[f"basis_{axis}"], getattr(h, f"basis_{axis}")
@@ -133,7 +133,7 @@ class soap(Rule):
         slots.nu = nu
 
 
-def _denoised(m: Array, g: Array, v: Array, bases: dict[int, Array], h: Any) -> Array:
+def _denoised(m: Array, g: Array, v: Array, bases: dict[int, Array], h: Hyper) -> Array:
     """The rotated `m`, giving way to the rotated `g` where it is mostly rounding error.
 
     `m` is rounded in the parameter's own basis. Rotating it spreads the error of its large elements

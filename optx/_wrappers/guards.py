@@ -12,43 +12,32 @@ from optx._core.config.arguments import AxisName, Flag, Period, Scalar, Within, 
 from optx._core.flow import Flow
 from optx._core.numerics.arithmetic import times
 from optx._core.numerics.counters import counter, safe_increment
+from optx._core.order import Trait
 from optx._core.records import Record, State
 from optx._core.state import GuardState, LossScaleState
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, present
-from optx._wrappers.masked import freeze
 
+GUARD = Trait.RESCALES | Trait.SKIPS | Trait.GUARDS
 _Scale = Annotated[Scalar, Within("[1e-30, 1e30]")]
 
 
-def refuse_loss_scale_inside(guard: Wrapper) -> None:
-    if any(isinstance(link, loss_scale) for link in guard._inside.all()):
-        remedy = (
-            "Use one loss_scale(...) alone: it skips non-finite steps itself."
-            if isinstance(guard, skip_nonfinite | loss_scale)
-            else f"Put it inside: loss_scale({guard._name}(...))."
-        )
-        raise ValueError(
-            f"{guard._name} around loss_scale would hide the overflows that make the scale back "
-            f"off. {remedy}"
-        )
-
-
-def watched(guard: Wrapper, flow: Flow) -> Flow:
-    """`flow` less the gradients that a `freeze` inside hides.
+def watched(guard: Wrapper, flow: Flow) -> list[bool]:
+    """Which gradients a guard judges: all but those that a `freeze` inside hides.
 
     Those of a `set_to_zero` group still count, as they do under Optax's `apply_if_finite`.
     """
-    if not any(isinstance(link, freeze) for link in guard._inside.all()):
-        return flow
-    return flow.restricted(present(guard._unfrozen(flow.layout, flow.updates, read=True)))
+    if not guard._inside.having(Trait.FREEZES):
+        return present(flow.updates)
+    return present(guard._unfrozen(flow.layout, flow.updates, read=True))
 
 
-def _all_finite(flow: Flow, axis_name: AxisName) -> Array:
-    finite = jnp.isfinite(flow.norm().scaled)
+def _all_finite(guard: Wrapper, flow: Flow, axis_name: AxisName) -> tuple[Flow, Array]:
+    flow, norm = flow.measured(watched(guard, flow))  # a clip inside shares the norm
+    finite = jnp.isfinite(norm.scaled)
     if axis_name is None:
-        return finite
-    return sum_over_shards((~finite).astype(jnp.int32), axis_name) == 0
+        return flow, finite
+    return flow, sum_over_shards((~finite).astype(jnp.int32), axis_name) == 0
 
 
 def no_skips() -> tuple[Array, Array, Array]:
@@ -83,18 +72,14 @@ class skip_nonfinite(Wrapper):
     axis_name: AxisName = None
 
     _record = GuardState
-    _may_skip = True
-
-    def _validate(self) -> None:
-        refuse_loss_scale_inside(self)
+    _traits = GUARD
 
     def _init(self, layout: Layout, params: Leaves) -> GuardState:
         state = GuardState(*no_skips(), self._inside.init(layout, params))
         return vary_like(state, params, self.axis_name)
 
     def _run(self, flow: Flow, state: GuardState) -> tuple[Flow, GuardState]:
-        flow = flow.caching_norms()  # a clip inside shares the norm
-        finite = _all_finite(watched(self, flow), self.axis_name)
+        flow, finite = _all_finite(self, flow, self.axis_name)
         flow, inner = flow.skip_unless(finite, lambda flow: self._inside.run(flow, state.inner))
         return flow, GuardState(*tally(finite, state), inner)
 
@@ -134,11 +119,9 @@ class loss_scale(Wrapper):
     axis_name: AxisName = None
 
     _record = LossScaleState
-    _may_skip = True
-    _must_be_first = True
+    _traits = GUARD | Trait.UNSCALES
 
     def _validate(self) -> None:
-        refuse_loss_scale_inside(self)
         low, first, high = scales = (self.min_scale, self.init_scale, self.max_scale)
         if (
             self.dynamic
@@ -161,8 +144,7 @@ class loss_scale(Wrapper):
         def run_unscaled(flow: Flow) -> tuple[Flow, State]:
             return self._inside.run(flow.scaled(lambda g: times(g, inverse)), state.inner)
 
-        flow = flow.caching_norms()
-        finite = _all_finite(watched(self, flow), self.axis_name)
+        flow, finite = _all_finite(self, flow, self.axis_name)
         flow, inner = flow.skip_unless(finite, run_unscaled)
         skips = tally(finite, state)
         return flow, LossScaleState(*self._adapt(state, finite), *skips, inner)

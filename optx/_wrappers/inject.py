@@ -16,9 +16,10 @@ from optx._core.chain import as_link
 from optx._core.config.arguments import OneOf, Whole
 from optx._core.config.base import by_value, check_in
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.link import Effect, Link, Sequential
+from optx._core.link import Link, Sequential
 from optx._core.numerics.counters import at_step, counter, safe_increment
 from optx._core.numerics.dtypes import cast, scalar_dtype
+from optx._core.order import Trait
 from optx._core.state import NOT_PINNED, InjectState
 from optx._core.transformation import GradientTransformation
 from optx._core.tree.by_path import by_path
@@ -103,7 +104,7 @@ class Injected(Link):
 
     _name = "inject_hyperparams"
     _record = InjectState
-    _effect = Effect.NONE  # beyond that of its parts
+    _traits = Trait.NONE
     _has_bare_state = True
     _shows_arguments = False
 
@@ -118,9 +119,6 @@ class Injected(Link):
             if name not in defaults or by_value(value) != by_value(defaults[name])
         ]
         return f"{self._name}({', '.join(outer)})({', '.join(inner)})"
-
-    def _validate(self) -> None:
-        self._parts()  # the factory checks its own arguments
 
     @functools.cached_property
     def _injected(self) -> dict[str, Any]:

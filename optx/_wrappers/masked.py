@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY
 from optx._core.chain import Inner, Wrapper
 from optx._core.config.arguments import Flag, Mask
 from optx._core.flow import Flow
-from optx._core.link import Effect, Link
+from optx._core.link import Link
+from optx._core.order import Trait
 from optx._core.state import MaskedState
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, combine, mask_leaves
-from optx._wrappers.partition import check_may_see_a_part, flow_for_part
+from optx._wrappers.partition import flow_for_part
 
 
 class masked(Wrapper):
@@ -37,10 +38,7 @@ class masked(Wrapper):
     mask_compatible_extra_args: Flag = False
 
     _record = MaskedState
-    _effect = Effect.NONE  # beyond that of its parts
-
-    def _validate(self) -> None:
-        check_may_see_a_part(self._name, self._inside)
+    _traits = Trait.SPLITS
 
     def _selected(self, layout: Layout, leaves: Leaves) -> list[bool]:
         return layout.mask(self.mask, "masked: mask", leaves)
@@ -52,9 +50,7 @@ class masked(Wrapper):
         own = self._selected(flow.layout, combine(flow.updates, flow.params))
         part = flow_for_part(flow, own, self.mask_compatible_extra_args)
         part, inner = self._inside.run(part, state.inner)
-        params = _choose(own, part.params, flow.params)
-        updates = _choose(own, part.updates, flow.updates)
-        return flow.replace(params=params, updates=updates), MaskedState(inner)
+        return flow.joined(part, own), MaskedState(inner)
 
     def _reset(self, layout: Layout, params: Leaves, state: MaskedState) -> MaskedState:
         return super()._reset(layout, self._split(layout, params)[None], state)
@@ -62,14 +58,10 @@ class masked(Wrapper):
     def _unfrozen(self, layout: Layout, params: Leaves, *, read: bool = False) -> Leaves:
         own = self._selected(layout, params)
         inside = self._inside.unfrozen(layout, mask_leaves(params, own), read=read)
-        return _choose(own, inside, params)
+        return [a if is_own else b for is_own, a, b in zip(own, inside, params)]
 
     def _split(self, layout: Layout, params: Leaves) -> dict[str | None, Leaves]:
         return {None: mask_leaves(params, self._selected(layout, params))}
-
-
-def _choose(own: list[bool], inside: Leaves, outside: Leaves) -> Leaves:
-    return [a if is_own else b for is_own, a, b in zip(own, inside, outside)]
 
 
 class freeze(Link):
@@ -95,7 +87,7 @@ class freeze(Link):
 
     mask: Mask
 
-    _effect = Effect.RESCALES
+    _traits = Trait.RESCALES | Trait.FREEZES
 
     def _validate(self) -> None:
         if self.mask is None:

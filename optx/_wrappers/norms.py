@@ -1,21 +1,22 @@
 """Norms by leaf or by group, for `metrics`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optx._core.backend.base import Norm
 from optx._core.backend.sharding import cast_like, vary_like
 from optx._core.chain import Inner, Wrapper
+from optx._core.config.arguments import AxisName, Tree
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.link import Effect
-from optx._core.norm import norm_of
-from optx._core.numerics.arithmetic import difference
+from optx._core.norm import BY_LEAF, IN_PASSING, norm_of
 from optx._core.numerics.dtypes import scalar_dtype
+from optx._core.order import Trait
 from optx._core.records import State, record
 from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, combine
+from optx._core.tree.leaves import Leaves, combine, mask_leaves
 from optx._core.tree.paths import show
 
 
@@ -58,17 +59,10 @@ class record_norms(Wrapper):
     """
 
     inner: Inner
-    groups: Any = None
+    groups: Tree = None
 
     _record = NormsState
-    _effect = Effect.NONE  # beyond that of `inner`
-
-    def _validate(self) -> None:
-        if first := next((link._name for link in self._inside.all() if link._must_be_first), None):
-            raise ValueError(
-                f"record_norms around {first} would see gradients that are still scaled. "
-                f"Put it inside: {first}(record_norms(...))."
-            )
+    _traits = Trait.MEASURES
 
     def _members(self, layout: Layout, params: Leaves) -> dict[str, list[int]]:
         """The positions of each group's leaves."""
@@ -108,34 +102,30 @@ class record_norms(Wrapper):
             raise ValueError(
                 f"The state of record_norms has no group {unknown[0]!r}. {REINITIALISE}"
             )
-        end, inner = self._inside.run(flow, state.inner)
-        rounded = end.rounded_params()
-        params, updates = combine(flow.params, rounded), _updates(flow, end)
+
+        def by_leaf(keep: list[bool], axis_name: AxisName) -> Norm:
+            return norm_of(mask_leaves(flow.updates, keep), axis_name, BY_LEAF)
+
+        # A clip inside then shares its read of the gradients with us.
+        start = flow.replace(known_norm=flow.known_norm or by_leaf)
+        end, inner = self._inside.run(start, state.inner)
+        updates, end = end.whole_updates(), end.finished()
+        params = combine(flow.params, end.new_params())
 
         norms = {}
         for group, old in state.norms.items():
             own = members.get(group, [])
-            grads = flow.restricted([i in own for i in range(len(params))])
             new = Norms(
-                grads.norm().value,  # from the sums that a guard has made, if there is one
-                _norm([updates[i] for i in own]),
-                _norm([params[i] for i in own]),
+                start.restricted(_picked(own, len(params))).norm().value,
+                norm_of([updates[i] for i in own], method=IN_PASSING).value,
+                norm_of([params[i] for i in own]).value,
             )
             norms[group] = jax.tree.map(cast_like, new, old)
-        end = end.with_params(rounded) if flow.in_place else end
         return end, NormsState(vary_like(norms, flow.params, None), inner)
 
 
-def _updates(start: Flow, end: Flow) -> Leaves:
-    """The whole step of each leaf, including any part that a link has already applied."""
-    return [
-        update if after is None or after is before else difference(new, before)
-        for before, after, update, new in zip(
-            start.params, end.params, end.updates, end.new_params()
-        )
-    ]
-
-
-@jax.jit
-def _norm(leaves: Leaves) -> Array:
-    return norm_of(leaves).value
+def _picked(positions: list[int], size: int) -> list[bool]:
+    mask = [False] * size
+    for i in positions:
+        mask[i] = True
+    return mask

@@ -9,25 +9,19 @@ from jax import Array
 
 from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import AxisName
-from optx._core.numerics.arithmetic import clamp, times
+from optx._core.numerics.arithmetic import clamp, times, unless_infinite
 from optx._core.numerics.dtypes import is_narrow, largest, widen
 from optx._core.numerics.rounding import fold
-from optx._core.storage.arrays import add_to_stored, store, update_average
+from optx._core.storage.arrays import Share, add_to_stored, store, update_average
 
 
 class Sync(NamedTuple):
     """The numbers that all the leaves share."""
 
-    step_size: Array  # 1 while following
+    share: Share  # all the way while following
     momentum: Array
     following: Array  # whether this step is within `start_step`
     pulls: Array  # whether the parameters go to the slow weights on this step
-    steps: Array
-
-
-def interpolate(sync: Sync, slow: Array, param: Array, key: Array | None = None) -> Array:
-    """The new slow weights, without momentum or replicas."""
-    return update_average(slow, param, sync.step_size, sync.steps, key)
 
 
 @jax.jit(static_argnames=("nesterov", "axis_name", "is_guarded"))
@@ -44,8 +38,8 @@ def outer_step(
 ) -> tuple[Array, Array | None]:
     """The new slow weights and velocity. Narrow ones need a `key`."""
     if velocity is None and axis_name is None:
-        new_slow = interpolate(sync, slow, param, key)  # in range, unless it is rounded up
-        if is_guarded and is_narrow(slow):
+        new_slow = update_average(slow, param, sync.share, key, is_guarded)
+        if is_guarded and is_narrow(slow):  # it may have been rounded up
             new_slow = _in_range(new_slow, slow, param)
         return new_slow, None
 
@@ -55,7 +49,7 @@ def outer_step(
     end = cast_like(param, widen(slow))
     # The mean of the differences is exactly zero for a leaf that has not moved. That of the
     # parameters themselves would be off by a rounding error. An infinity, as in a mask, stays.
-    moved = jnp.where(jnp.isinf(slow), 0, finite(end - widen(slow)))
+    moved = unless_infinite(slow, finite(end - widen(slow)))
     if axis_name is not None:
         moved = jax.lax.pmean(moved, axis_name)
 
@@ -67,7 +61,7 @@ def outer_step(
         stored = store(new, velocity, None if key is None else fold(key, 1))
         velocity = jnp.where(sync.following, velocity, stored)
 
-    new_slow = add_to_stored(slow, times(direction, sync.step_size), sync.steps, key)
+    new_slow = add_to_stored(slow, direction, sync.share, key)
     if axis_name is None:
         new_slow = jnp.where(sync.following, store(end, slow, key), new_slow)
     return _in_range(new_slow, slow, param) if is_guarded else new_slow, velocity

@@ -1,14 +1,15 @@
 """Different transformations for different leaves."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 from optx._core.chain import as_link
 from optx._core.config.arguments import Flag
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.link import Effect, Link, Sequential
+from optx._core.link import Link, Sequential
+from optx._core.order import Trait
 from optx._core.state import PartitionState
 from optx._core.tree.by_path import by_path  # noqa: F401 (old pickles look for it here)
 from optx._core.tree.layout import Layout
@@ -17,7 +18,7 @@ from optx._core.tree.paths import show
 from optx._rules.basic import set_to_zero
 
 
-def _check_transforms(label: str, value: Any) -> dict[Any, Link]:
+def _check_transforms(label: str, value: object) -> dict[Hashable, Link]:
     if not isinstance(value, Mapping) or not value:
         raise TypeError(f"{label} must be a dict from label to transformation, got {value!r}.")
     if len(set(map(str, value))) < len(value):
@@ -57,11 +58,7 @@ class partition(Link):
     mask_compatible_extra_args: Flag = False
 
     _record = PartitionState
-    _effect = Effect.RESCALES
-
-    def _validate(self) -> None:
-        for label, group in self._groups.items():
-            check_may_see_a_part(self._name, group, f"group {label!r}")
+    _traits = Trait.RESCALES | Trait.SPLITS
 
     @functools.cached_property
     def _groups(self) -> dict[str, Sequential]:
@@ -95,14 +92,13 @@ class partition(Link):
                 f"Expected the state of groups {list(self._groups)}, but got that of "
                 f"{list(state.groups)}. {REINITIALISE}"
             )
-        params: Leaves = [None] * len(flow.params)
-        updates, groups = params, dict(state.groups)
+        end, groups = flow.restricted([False] * len(flow.params)), dict(state.groups)
         for name, group, own in self._members(flow.layout, combine(flow.updates, flow.params)):
             if not _is_frozen(group):
                 part = flow_for_part(flow, own, self.mask_compatible_extra_args)
                 part, groups[name] = group.run(part, groups[name])
-                params, updates = combine(params, part.params), combine(updates, part.updates)
-        return flow.replace(params=params, updates=updates), PartitionState(groups)
+                end = end.joined(part, own)
+        return end, PartitionState(groups)
 
     def _reset(self, layout: Layout, params: Leaves, state: PartitionState) -> PartitionState:
         return PartitionState(
@@ -121,14 +117,6 @@ class partition(Link):
 
     def _split(self, layout: Layout, params: Leaves) -> dict[str | None, Leaves]:
         return {name: mask_leaves(params, own) for name, _, own in self._members(layout, params)}
-
-
-def check_may_see_a_part(wrapper: str, links: Sequential, where: str = "inner") -> None:
-    if first := next((link._name for link in links.all() if link._must_be_first), None):
-        raise ValueError(
-            f"{wrapper}: {first} in {where} would leave the other leaves' gradients scaled. "
-            f"Put it outside: {first}({wrapper}(...))."
-        )
 
 
 def flow_for_part(flow: Flow, own: list[bool], masks_extra: bool) -> Flow:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import NonNegative, OneOf, Period, Scalar, Steps, Within
 from optx._core.flow import Flow
-from optx._core.link import Effect, Link
+from optx._core.link import Link
 from optx._core.numerics.arithmetic import is_zero, times, zero_infinities
 from optx._core.numerics.counters import counter, safe_increment
 from optx._core.numerics.dtypes import scalar_dtype
+from optx._core.order import Trait
 from optx._core.state import PlateauState
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
@@ -56,7 +57,7 @@ class reduce_on_plateau(Link):
     mode: Annotated[str, OneOf(("min", "max"))] = "min"
 
     _record = PlateauState
-    _effect = Effect.RESCALES
+    _traits = Trait.RESCALES
 
     def _validate(self) -> None:
         if is_zero(self.rtol) and is_zero(self.atol):

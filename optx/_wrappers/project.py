@@ -4,19 +4,26 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import Tree
-from optx._core.flow import Flow
-from optx._core.link import Effect, Link
-from optx._core.numerics.arithmetic import difference
+from optx._core.flow import Flow, add
+from optx._core.link import Link
 from optx._core.numerics.dtypes import widen
+from optx._core.order import Trait
 from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, is_array, is_trainable, map_leaves, mask_leaves, present
+from optx._core.tree.leaves import (
+    Leaves,
+    combine,
+    is_array,
+    is_trainable,
+    map_leaves,
+)
 from optx._core.tree.paths import show
 
 
-def _check_function(label: str, value: Any) -> Callable[[Tree], Tree]:
+def _check_function(label: str, value: object) -> Callable[[Tree], Tree]:
     if not callable(value):
         raise TypeError(f"{label} must be a function from parameters to parameters, got {value!r}.")
     return value
@@ -41,19 +48,12 @@ class project(Link):
 
     function: Annotated[Callable[[Tree], Tree], _check_function]
 
-    def _check_follower(self, later: Link) -> None:
-        for link in later._sequential.all():
-            is_harmless = link._effect is Effect.NONE or link._must_be_last
-            if not is_harmless and not isinstance(link, project):
-                raise ValueError(
-                    f"{link._name} after project would take the parameters away from their "
-                    "projection. The order to use is "
-                    "chain(clipping, rule, scaling, project(...), lookahead(), ema())."
-                )
+    _traits = Trait.MOVES | Trait.PROJECTS
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         flow.require_params(self._name)
-        layout, given = flow.layout, map_leaves(widen, flow.new_params())
+        layout, moved = flow.layout, map_leaves(add, flow.params, flow.updates)
+        given = combine(map_leaves(widen, flow.params), moved)
         returned = layout.read(self.function(layout.build(given)), "results of project's function")
         for i, update in enumerate(flow.updates):
             if update is not None and (fault := _fault_in(returned[i], given[i])):
@@ -61,16 +61,13 @@ class project(Link):
                     f"project: function returned {fault} for {show(layout.paths[i])}. It must "
                     "return all the parameters, each with its own shape."
                 )
-        targets = map_leaves(cast_like, mask_leaves(returned, present(flow.updates)), given)
-        if flow.in_place:  # exactly there, which adding an update may miss by a rounding
-            return flow.with_params(map_leaves(cast_like, targets, flow.params)), state
-        return flow.replace(updates=map_leaves(difference, targets, flow.params)), state
+        return flow.moved_to(map_leaves(cast_like, returned, moved)), state
 
     def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
         return {"projects": params}
 
 
-def _fault_in(result: Any, param: Any) -> str | None:
+def _fault_in(result: Any, param: Array) -> str | None:
     if not is_array(result) and not is_trainable(result):
         return repr(result)
     if jnp.shape(result) != param.shape:

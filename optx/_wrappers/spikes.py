@@ -18,7 +18,7 @@ from optx._core.records import State, record
 from optx._core.state import skip_metrics
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, is_array, is_trainable
-from optx._wrappers.guards import no_skips, refuse_loss_scale_inside, tally, watched
+from optx._wrappers.guards import GUARD, no_skips, tally, watched
 
 
 class History(NamedTuple):
@@ -77,10 +77,7 @@ class skip_spikes(Wrapper):
     axis_name: AxisName = None
 
     _record = SpikeState
-    _may_skip = True
-
-    def _validate(self) -> None:
-        refuse_loss_scale_inside(self)
+    _traits = GUARD
 
     def _init(self, layout: Layout, params: Leaves) -> SpikeState:
         dtypes = (scalar_dtype(params), bool, bool)
@@ -96,8 +93,8 @@ class skip_spikes(Wrapper):
                 f"skip_spikes has window={self.window}, but its state has a window of "
                 f"{history.values.shape[-1]}. {REINITIALISE}"
             )
-        flow = flow.caching_norms()  # a clip inside shares the norm
-        norm, value = watched(self, flow).norm(self.axis_name), flow.scalar(self._name, "value")
+        flow, norm = flow.measured(watched(self, flow), self.axis_name)  # a clip inside shares it
+        value = flow.scalar(self._name, "value")
         is_finite, signal, spacing = jnp.isfinite(norm.scaled), norm.value, 0.0
         if value is not None:
             # A sum is as good as a mean, since the test does not depend on the scale.

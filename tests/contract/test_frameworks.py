@@ -105,10 +105,7 @@ def nested(order, tx, params, grads):
 
 @pytest.mark.quick("*-vmap-scan-shard_map", "*-shard_map-scan-vmap")
 @orders
-def test_vmap_scan_and_shard_map_trace_in_any_order(tx, order, request):
-    if isinstance(tx, optx.schedule_free_adamw) and order.index("shard_map") < order.index("scan"):
-        reason = "its scalar `interpolation` comes in varying over the mesh, and leaves invariant"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=TypeError, strict=True))
+def test_vmap_scan_and_shard_map_trace_in_any_order(tx, order):
     params = random_tree()
     new, _ = jax.eval_shape(lambda p: nested(order, tx, p, p), params)
     assert new["w"].shape[2:] == params["w"].shape

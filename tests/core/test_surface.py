@@ -6,7 +6,7 @@ from tests import catalog
 
 HOOKS = {"slots", "sum_over_leaves", "prepare", "apply", "refresh_slots", "describe_leaf"}
 HOOKS |= {"hyperparameters", "squares", "initial_scalars", "leaf_arguments", "refresh_slots_every"}
-HOOKS |= {"only_rescales", "tracks_params", "has_temporaries", "check_leaves"}
+HOOKS |= {"only_rescales", "tracks_params", "has_temporaries", "check_leaves", "eval_weights"}
 HOOKS |= {"matrices_for_apply", "matrices_for_refresh", "map_matrix", "matrix_dtype"}
 
 

@@ -192,7 +192,7 @@ def test_an_export_for_a_tpu_holds_none_of_the_cpus_waits():
         params = [jax.ShapeDtypeStruct((size + i, size), jnp.float32) for i in range(3)]
         export = jax.export.export(jax.jit(lambda *a: through_step(tx, *a)), platforms=[platform])
         text = export(params, params, jax.eval_shape(tx.init, params)).mlir_module()
-        return text.count("optimization_barrier")
+        return text.count("[0:1, 0:1]")  # a wait reads one element of the leaf before
 
     assert waits("cpu", 1024) > waits("cpu", 8)
     assert waits("tpu", 1024) == 0

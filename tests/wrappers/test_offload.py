@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_offloaded,
     assert_same_bits,
     gradients,
+    operations,
     random_tree,
     recipe,
     train,
@@ -86,7 +87,7 @@ def test_the_accessors_reach_offloaded_state():
 def test_each_leaf_is_fetched_after_the_one_before_is_stored():
     tx = optx.offload(optx.chain(optx.clip_by_global_norm(1.0), optx.adam(0.1), optx.ema()))
     params = [jnp.ones(n) for n in (5, 6, 7)]
-    equations = jax.make_jaxpr(tx.step)(params, params, tx.init(params)).eqns
+    equations = operations(jax.make_jaxpr(tx.step)(params, params, tx.init(params)), "cuda")
     moves = [
         (var.aval.size, var.aval.memory_space.name)
         for equation in equations

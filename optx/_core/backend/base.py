@@ -1,22 +1,27 @@
 """What a back end chooses, and the choices that suit most hardware."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from optx._core.backend.sharding import is_placed_by_compiler
 from optx._core.config.arguments import is_traced
-from optx._core.numerics.arithmetic import clamp, saturate, sqrt, square
-from optx._core.numerics.dtypes import widen
+from optx._core.numerics.arithmetic import no_update, square
+from optx._core.numerics.dtypes import wide_dtype, widen
 from optx._core.numerics.rounding import GOLDEN
 
 T = TypeVar("T")
 # Adds up one number for each array, and over the devices that hold other parts of them.
 Total: TypeAlias = Callable[[list[Array]], Array]
+Reduction: TypeAlias = Callable[[Array], Array]
 _LONG_ROW = 256  # long enough that a sum for each row takes next to no memory
 
 
@@ -31,6 +36,12 @@ class Norm(NamedTuple):
         return self.scaled / self.rescale
 
 
+class Cond(Protocol):
+    def __call__(
+        self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]
+    ) -> T: ...
+
+
 def branch(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """Runs only one of two functions."""
     if is_traced(condition):
@@ -38,43 +49,101 @@ def branch(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[
     return then() if condition else otherwise()  # without jit, `cond` would compile every call
 
 
+HOLD = "optx_hold"
+
+
+def hold(gate: Array | bool, new: Array, old: Array | None) -> Array:
+    """`new` if `gate` is true, else `old`, for which None stands for a zero update.
+
+    `program/skips.py` may move this select up to anything computed since `gate`. So pass a copy of
+    the condition that was made just before the work that it decides on.
+    """
+    if new is old:
+        return new
+    if is_traced(gate):
+        return optx_hold(gate, new, old)
+    return new if gate else no_update(new) if old is None else old
+
+
+@jax.jit
+def optx_hold(gate: Array, new: Array, old: Array | None) -> Array:
+    return jnp.where(gate, new, no_update(new) if old is None else old)
+
+
 def select(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """Runs both functions, and keeps the result of one."""
-
-    def pick(a: Array, b: Array) -> Array:
-        return a if a is b else jnp.where(condition, a, b)
-
-    return jax.tree.map(pick, then(), otherwise())
+    old, gate = otherwise(), jnp.copy(condition)
+    return jax.tree.map(functools.partial(hold, gate), then(), old)
 
 
-def out_of_range(sum_of_squares: Array) -> tuple[Array, Array, float]:
-    """Whether squares have underflowed or overflowed, and a power of two that mends either."""
-    far = 2.0 ** (np.finfo(sum_of_squares.dtype).maxexp * 11 // 16)
-    return sum_of_squares < 1 / far, ~jnp.isfinite(sum_of_squares), far
+def far_from_one(dtype: DTypeLike) -> float:
+    """A power of two that brings squares which underflow or overflow back into range."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 11 // 16)
 
 
-def one_pass_norm(arrays: list[Array], total: Total) -> Norm:
+def rescale_for(sum_of_squares: Array) -> Array:
+    """1 if the squares were in range, else the factor with which to measure again."""
+    far, one = far_from_one(sum_of_squares.dtype), jnp.ones_like(sum_of_squares)
+    rescale = jnp.where(sum_of_squares < 1 / far, far, one)
+    return jnp.where(jnp.isfinite(sum_of_squares), rescale, 1 / far)
+
+
+def one_pass_norm(arrays: list[Array], total: Total, batch: int = 1) -> Norm:
     """Sums the squares at three scales in one read, and keeps the sum that is in range."""
-    parts = [_sums_at_three_scales(x, np.dtype(total([]).dtype)) for x in arrays]
+    dtype = total([]).dtype
+    far = far_from_one(dtype)
+    # Were they known, XLA could take the factors out of the squares, where they would overflow.
+    factors = lax.optimization_barrier(tuple(np.array([far, 1 / far], dtype)))
+    parts = [_sums_at_three_scales(xs, factors) for xs in _batches(arrays, batch)]
     plain, raised, lowered = (total([part[i] for part in parts]) for i in range(3))
-    too_small, too_large, far = out_of_range(plain)
-    chosen = jnp.where(too_small, raised, jnp.where(too_large, lowered, plain))
-    rescale = jnp.where(too_small, far, jnp.where(too_large, 1 / far, jnp.ones_like(plain)))
-    return Norm(sqrt(chosen), rescale)
+    rescale = rescale_for(plain)
+    chosen = jnp.where(rescale > 1, raised, jnp.where(rescale < 1, lowered, plain))
+    return Norm(jnp.sqrt(chosen), rescale)
 
 
-@jax.jit(static_argnums=1)
-def _sums_at_three_scales(x: Array, dtype: np.dtype) -> tuple[Array, ...]:
-    x, far = widen(x), out_of_range(jnp.zeros((), dtype))[2]
-    x = x.astype(jnp.promote_types(x.dtype, dtype))
-    # Each clamp leaves alone all that its sum is kept for. It stops XLA from taking the factor out
-    # of the square, where it would overflow, and keeps derivatives finite.
-    squares = [square(y) for y in (x, clamp(x * far, 2 * far**0.5), saturate(x * (1 / far)))]
+def one_sum_norm(arrays: list[Array], total: Total, batch: int = 1) -> Norm:
+    """A norm of 1e-26 or more from a single sum, which is all that XLA fuses with other results.
+
+    The sum is complex, and its two parts are the squares at two scales.
+    """
+    dtype = total([]).dtype
+    exponent = np.finfo(dtype).maxexp
+    factors = np.exp2([exponent // 3, -exponent // 2]).astype(dtype)
+    far, near = lax.optimization_barrier(tuple(factors))
+    sums = []
+    for x in map(widen, arrays):
+        squares = lax.complex(square(x * far).astype(dtype), square(x * near).astype(dtype))
+        # By rows first. XLA would otherwise reshape the array, and could not step it in place.
+        sums.append(jnp.sum(lax.optimization_barrier(squares.sum(-1)) if x.ndim > 1 else squares))
+    raised, lowered = total([x.real for x in sums]), total([x.imag for x in sums])
+    fits = jnp.isfinite(raised)
+    return Norm(jnp.sqrt(jnp.where(fits, raised, lowered)), jnp.where(fits, far, near))
+
+
+def _batches(arrays: list[Array], size: int) -> list[list[Array]]:
+    """Arrays that can add their squares element by element, and then share one sum."""
+    groups = collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        groups[i if x.ndim > 1 and is_placed_by_compiler(x) else jax.typeof(x)].append(x)
+    return [xs[i : i + size] for xs in groups.values() for i in range(0, len(xs), size)]
+
+
+@jax.jit
+def _sums_at_three_scales(batch: list[Array], factors: tuple[Array, Array]) -> tuple[Array, ...]:
+    batch = [x.astype(jnp.promote_types(wide_dtype(x), factors[0].dtype)) for x in batch]
+    far, near = (jnp.broadcast_to(factor, batch[0].shape) for factor in factors)
+    scaled = batch, [x * far for x in batch], [x * near for x in batch]
+    squares = [functools.reduce(jnp.add, map(square, arrays)) for arrays in scaled]
+    x = squares[0]
     if x.ndim > 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= _LONG_ROW:
         # A large sum takes two kernels. This way the three share the second.
         rows = jnp.stack([jnp.sum(y, -1) for y in squares])
         return tuple(jnp.sum(rows, range(1, x.ndim)))
     return tuple(map(jnp.sum, squares))
+
+
+def always_careful(plain: Reduction, careful: Reduction, x: Array) -> Array:
+    return careful(x)
 
 
 def no_dependency(earlier: list[Array], x: Array) -> Array:
@@ -89,11 +158,6 @@ def split_key(key: Array, count: int) -> list[Array]:
     """
     offsets = GOLDEN * np.arange(1, count + 1, dtype=np.uint32)
     return [key + offset for offset in lax.optimization_barrier(list(offsets))]
-
-
-def together(*scalars: Array) -> Array:
-    """Some scalars as a vector, which one kernel works out. Otherwise each would get its own."""
-    return lax.optimization_barrier(jnp.stack(scalars))
 
 
 def eigenvectors(matrix: Array) -> Array:
@@ -111,9 +175,14 @@ class Backend:
     # The names under which JAX lowers for it.
     platforms: tuple[str, ...]
     # Acts on a condition that guards a pass over some of the state.
-    cond: Callable[[Array, Callable[[], Any], Callable[[], Any]], Any] = branch
+    cond: Cond = branch
     # Takes the joint norm of some arrays, without overflow or underflow.
-    norm: Callable[[list[Array], Total], Norm] = one_pass_norm
+    # Up to the given number of them may share a kernel.
+    norm: Callable[[list[Array], Total, int], Norm] = one_pass_norm
+    # Takes the norm of arrays that are computed and used up in one kernel, such as updates.
+    passing_norm: Callable[[list[Array], Total, int], Norm] = one_sum_norm
+    # Reduces an array in one of two ways, of which the plain one is right wherever it is finite.
+    reduce: Callable[[Reduction, Reduction, Array], Array] = always_careful
     # Holds the work on an array back until earlier arrays are ready.
     add_dependency: Callable[[list[Array], Array], Array] = no_dependency
     # Makes a key for each leaf.

@@ -9,19 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optx._core.backend.base import Backend, Norm, Total, branch, out_of_range
+from optx._core.backend.base import (
+    Backend,
+    Norm,
+    Reduction,
+    Total,
+    branch,
+    one_pass_norm,
+    rescale_for,
+)
 from optx._core.config.arguments import is_traced
-from optx._core.numerics.arithmetic import sqrt, square
-from optx._core.numerics.dtypes import cast, is_narrow, widen
+from optx._core.numerics.arithmetic import square
+from optx._core.numerics.dtypes import is_narrow, widen
 from optx._core.numerics.rounding import GOLDEN
 
 _LARGE = 2**16  # elements; smaller leaves are better run side by side
 
 
+def _is_large(x: Array) -> bool:
+    return not jax.export.is_symbolic_dim(x.size) and x.size > _LARGE
+
+
 def is_worth_waiting_for(x: Array) -> bool:
     # On a mesh, each wait would be a collective.
-    is_large = not jax.export.is_symbolic_dim(x.size) and x.size > _LARGE
-    return is_traced(x) and is_large and jax.typeof(x).sharding.mesh.empty
+    return is_traced(x) and _is_large(x) and jax.typeof(x).sharding.mesh.empty
 
 
 def add_dependency(earlier: list[Array], x: Array) -> Array:
@@ -41,19 +52,22 @@ def add_dependency(earlier: list[Array], x: Array) -> Array:
     return jnp.where(never, 0, x)
 
 
-def two_pass_norm(arrays: list[Array], total: Total) -> Norm:
+def careful_if_needed(plain: Reduction, careful: Reduction, x: Array) -> Array:
+    """XLA sums plain squares twice as fast as anything more."""
+    if not is_worth_waiting_for(x):
+        return careful(x)
+    result = plain(x)
+    return branch(jnp.isfinite(result).all(), lambda: result, lambda: careful(x))
+
+
+def two_pass_norm(arrays: list[Array], total: Total, batch: int) -> Norm:
     """Reads the arrays again only if they are not finite, or are beyond about 1e19 or 1e-13."""
+    if len(arrays) == 1 and not _is_large(arrays[0]):  # a branch would cost more than it saves
+        return one_pass_norm(arrays, total)
     plain = total(_sums_of_squares(arrays, None))
-    rescale, is_needed = _rescale_for(plain)
-    exact = branch(is_needed, lambda: total(_sums_of_squares(arrays, rescale)), lambda: plain)
-    return Norm(sqrt(exact), rescale)
-
-
-@jax.jit
-def _rescale_for(sum_of_squares: Array) -> tuple[Array, Array]:
-    too_small, too_large, far = out_of_range(sum_of_squares)
-    rescale = jnp.where(too_small, far, jnp.where(too_large, 1 / far, 1.0))
-    return cast(rescale, sum_of_squares.dtype), too_small | too_large
+    rescale = rescale_for(plain)
+    exact = branch(rescale != 1, lambda: total(_sums_of_squares(arrays, rescale)), lambda: plain)
+    return Norm(jnp.sqrt(exact), rescale)
 
 
 def _sums_of_squares(arrays: list[Array], rescale: Array | None) -> list[Array]:
@@ -90,6 +104,8 @@ CPU = Backend(
     ("cpu",),
     cond=branch,
     norm=two_pass_norm,
+    passing_norm=two_pass_norm,
+    reduce=careful_if_needed,
     add_dependency=add_dependency,
     split_key=split_key,
     # A large matrix keeps every core busy by itself, and stays in the cache.

@@ -4,14 +4,15 @@ The choice is made at lowering, so a program exported for a TPU on a CPU host ge
 """
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import Array, lax
 
 from optx._core.backend import cpu
-from optx._core.backend.base import Backend, Norm, Total, branch, one_pass_norm, select
+from optx._core.backend.base import Backend, Norm, Reduction, Total, branch, one_pass_norm, select
 from optx._core.backend.gpu import GPU
 from optx._core.backend.sharding import is_explicit
 from optx._core.backend.tpu import TPU
@@ -22,28 +23,40 @@ T = TypeVar("T")
 
 BACKENDS = (cpu.CPU, GPU, TPU)
 _OTHERS = Backend(())
+PLATFORMS = (*(name for backend in BACKENDS for name in backend.platforms), "default")
+WAIT = "optx_wait"
 
 
-def dispatch(job: Callable[[Backend], Callable[..., T]], *args: Any) -> T:
+def dispatch(job: Callable[[Backend], Callable[..., T]], *args: object) -> T:
     """Calls `job(backend)(*args)`. Each distinct function is traced, and only one is compiled."""
     bind = functools.cache(lambda function: functools.partial(function, *args))
     by_platform = {name: bind(job(backend)) for backend in BACKENDS for name in backend.platforms}
-    return lax.platform_dependent(**by_platform, default=bind(job(_OTHERS)))
+    default = bind(job(_OTHERS))
+    others = {name: function for name, function in by_platform.items() if function is not default}
+    return lax.platform_dependent(**others, default=default)
 
 
-def cond(condition: Array | bool, then: Callable[[], T], otherwise: T, *, costly: bool) -> T:
-    """`then()` or `otherwise`. Work that is `costly` is really skipped, on every platform."""
-    if costly or not is_traced(condition):
-        return branch(condition, then, lambda: otherwise)
-    if is_explicit(otherwise):  # where JAX cannot `vmap` a conditional
-        return select(condition, then, lambda: otherwise)
-    return dispatch(lambda backend: backend.cond, condition, then, lambda: otherwise)
+def cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """Branches or selects, for a choice whether to pass over some of the state."""
+    if not is_traced(condition):
+        return branch(condition, then, otherwise)
+    if is_explicit(otherwise()):  # where JAX cannot `vmap` a conditional
+        return select(condition, then, otherwise)
+    return dispatch(lambda backend: backend.cond, condition, then, otherwise)
 
 
-def joint_norm(arrays: list[Array], total: Total) -> Norm:
+def joint_norm(arrays: list[Array], total: Total, batch: int, job: str = "norm") -> Norm:
     if is_explicit(arrays):  # where JAX cannot `vmap` a conditional
-        return one_pass_norm(arrays, total)
-    return dispatch(lambda backend: backend.norm, arrays, total)
+        return one_pass_norm(arrays, total, batch)
+    return dispatch(operator.attrgetter(job), arrays, total, batch)
+
+
+def reduce(plain: Reduction, careful: Reduction, x: Array) -> Array:
+    @jax.jit
+    def optx_reduce(x: Array) -> Array:
+        return dispatch(lambda backend: backend.reduce, plain, careful, x)
+
+    return optx_reduce(x)
 
 
 def eigenvectors(matrix: Array) -> Array:
@@ -57,12 +70,12 @@ def q_factor(matrix: Array) -> Array:
 def leaf_keys(key: Array, leaves: Leaves) -> Leaves:
     """A key for rounding each of the leaves that are present."""
     count = sum(leaf is not None for leaf in leaves)
-    keys = iter(_split_key(key, count) if count else ())
+    keys = iter(optx_split_key(key, count) if count else ())
     return [None if leaf is None else next(keys) for leaf in leaves]
 
 
 @jax.jit(static_argnums=1)
-def _split_key(key: Array, count: int) -> list[Array]:
+def optx_split_key(key: Array, count: int) -> list[Array]:
     return dispatch(lambda backend: backend.split_key, key, count)
 
 
@@ -75,7 +88,7 @@ class Serializer:
 
     def wait(self, x: Array) -> Array:
         """`x`, ready once the last large leaf is done."""
-        return _add_dependency(self._earlier, x) if self._earlier and self.covers(x) else x
+        return optx_wait(self._earlier, x) if self._earlier and self.covers(x) else x
 
     def done(self, x: Array, results: list[Array]) -> None:
         if self.covers(x):
@@ -86,5 +99,5 @@ class Serializer:
 
 
 @jax.jit
-def _add_dependency(earlier: list[Array], x: Array) -> Array:
+def optx_wait(earlier: list[Array], x: Array) -> Array:
     return dispatch(lambda backend: backend.add_dependency, earlier, x)

@@ -2,7 +2,7 @@
 
 A conditional makes XLA copy the predicate to the host and wait, so the host cannot queue the next
 kernels. It also splits one fused pass over memory into several. Selects do neither.
-`make accelerators` counts the bytes and the branches.
+`program/merging.py` saves kernels, and `make accelerators` counts all three.
 """
 
 from optx._core.backend.base import Backend, select

@@ -1,12 +1,11 @@
 """Where arrays are placed: on a mesh, under `shard_map`, or in host memory."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from optx._core.config.arguments import AxisName, Tree, is_traced
@@ -27,6 +26,15 @@ def _explicit_sharding(x: Array) -> NamedSharding | None:
 def is_explicit(tree: Tree) -> bool:
     """Whether any array is on a mesh whose shardings are part of the arrays' types."""
     return any(map(_explicit_sharding, jax.tree.leaves(tree)))
+
+
+def is_placed_by_compiler(x: Array) -> bool:
+    """Whether `x` may be sharded in a way that its type does not show.
+
+    Combining two such arrays of one shape might move one of them between devices.
+    """
+    meshes = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 
 
 def shard_like(x: Array, template: Array) -> Array:
@@ -51,11 +59,15 @@ def keep_meshes(new: Tree, old: Tree, leaves: Leaves) -> Tree:
     that result on the mesh of its first argument, whose axes may not fit.
     """
 
-    def mesh(x: Array) -> Any:
+    def mesh(x: Array) -> AbstractMesh:
         return jax.typeof(x).sharding.mesh
 
-    def retype(x: Any, template: Any) -> Any:
-        if not (is_traced(x) and is_traced(template)) or x.shape != template.shape:
+    def retype(x: Array, template: Array | None) -> Array:
+        if (
+            template is None
+            or not (is_traced(x) and is_traced(template))
+            or x.shape != template.shape
+        ):
             return x
         return x if mesh(x) == mesh(template) else jnp.where(False, template.astype(x.dtype), x)
 
@@ -81,7 +93,7 @@ def automatically_sharded(function: Callable[..., Tree], templates: Tree, *args:
 
 
 def is_on_host(x: Array) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
+    return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
 
 
 def on_device(x: Array) -> Array:
@@ -93,9 +105,30 @@ def on_host(x: Array) -> Array:
     return x if is_on_host(x) else _moved(x, jax.memory.Space.Host)
 
 
-def _moved(x: Array, space: Any) -> Array:
+def _moved(x: Array, space: object) -> Array:
     # With `src`, a derivative knows the way back.
     return jax.device_put(x, space, src=jax.typeof(x).memory_space if is_traced(x) else None)
+
+
+def wait_in_host_memory(done: list[Array], due: list[Array]) -> tuple[list[Array], list[Array]]:
+    """Makes those of `due` that are on the host wait for `done`. Use both results, or XLA won't."""
+    waiting = {i: x for i, x in enumerate(due) if is_on_host(x)}
+    # Under `shard_map`, a barrier would make a replicated array vary with the others.
+    if len(set(map(varying_axes, (*done, *waiting.values())))) == 1:
+        done, waiting = _barrier((done, waiting))
+    return done, [waiting.get(i, x) for i, x in enumerate(due)]
+
+
+@jax.custom_jvp
+def _barrier(arrays: Tree) -> Tree:
+    return lax.optimization_barrier(arrays)
+
+
+@_barrier.defjvp
+def _barrier_jvp(primals: Tree, tangents: Tree) -> Tree:
+    """Derivatives go round it, since JAX cannot transpose a barrier on host memory."""
+    placed = jax.tree.map(lambda t: t if t.dtype == jax.dtypes.float0 else on_host(t), *tangents)
+    return _barrier(*primals), placed
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -134,7 +167,7 @@ def vary_like(tree: Tree, params: Leaves, agreed: AxisName) -> Tree:
     """
     axes = _union(varying_axes(p) for p in params if p is not None) - set(axis_names(agreed))
 
-    def vary(x: Any) -> Any:
+    def vary(x: object) -> object:
         missing = isinstance(x, Array) and sorted(axes - varying_axes(x), key=str)
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
@@ -166,7 +199,7 @@ def colocate(state: Tree, params: Leaves) -> Tree:
     elif not anchor.committed or len(sharding.device_set) > 1:
         return state
 
-    def place(x: Any) -> Any:
+    def place(x: object) -> object:
         loose = isinstance(x, Array) and not is_traced(x) and not x.committed
         return jax.device_put(x, sharding) if loose else x
 

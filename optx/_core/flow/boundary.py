@@ -51,7 +51,8 @@ def enter(
 ) -> Flow:
     if params is None:
         layout = Layout(grads, f"{noun}s")
-        return Flow(layout, [None] * len(layout.leaves), trainable(layout), False, extra)
+        nothing = [None] * len(layout.leaves)
+        return Flow(layout, nothing, trainable(layout), nothing, extra, applies)
     layout = Layout(params)
     arrays, updates = trainable(layout), layout.read(grads, f"{noun}s")
     for index, (param, update) in enumerate(zip(arrays, updates)):
@@ -62,10 +63,10 @@ def enter(
         elif fault := _fault_in(update, param):
             raise ValueError(f"The {noun} for {show(layout.paths[index])} {fault}")
         else:
-            updates[index] = (
-                _as_array(update) if is_trainable(update) else cast(update, param.dtype)
+            updates[index] = _as_array(
+                update if is_trainable(update) else cast(update, param.dtype)
             )
-    return Flow(layout, arrays, updates, True, extra, applies)
+    return Flow(layout, arrays, updates, [None] * len(arrays), extra, applies)
 
 
 def _fault_in(update: Any, param: Array) -> str | None:
@@ -81,23 +82,20 @@ def _fault_in(update: Any, param: Array) -> str | None:
     return None
 
 
-def params_after(start: Flow, end: Flow) -> Tree:
+def params_after(start: Flow, results: Leaves) -> Tree:
     """The user's parameters after a step. Leaves that no link moved are the same objects."""
-    moved = [None if new is old else new for new, old in zip(end.new_params(), start.params)]
-    return start.layout.build(
-        combine(start.layout.leaves, map_leaves(cast_like, moved, start.params))
-    )
+    return start.layout.build(combine(start.layout.leaves, results))
 
 
-def updates_after(start: Flow, end: Flow, grads: Tree) -> Tree:
+def updates_after(start: Flow, results: Leaves, grads: Tree) -> Tree:
     """The updates for the user, in the parameters' dtypes, and None where the gradient was."""
     templates = combine(start.updates, start.params)
-    unused = mask_leaves(start.layout.read(grads, "gradients"), (u is None for u in end.updates))
+    unused = mask_leaves(start.layout.read(grads, "gradients"), (u is None for u in results))
     nothing = map_leaves(lambda leaf, _: _no_change(leaf), start.layout.leaves, unused)
-    return start.layout.build(combine(nothing, map_leaves(cast_like, end.updates, templates)))
+    return start.layout.build(combine(nothing, map_leaves(cast_like, results, templates)))
 
 
-def _no_change(leaf: Any) -> Any:
+def _no_change(leaf: Any) -> Array | int | None:
     """An update that leaves `leaf` as it is, even in a framework that adds without looking."""
     if is_trainable(leaf):
         return no_update(_as_array(leaf))
@@ -120,4 +118,4 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
         return None
     with standard_promotion():
         flow = enter(updates, params, {}, applies=True, noun="update")
-        return params_after(flow, flow)
+        return params_after(flow, flow.finished().results)

@@ -3,8 +3,8 @@
 A link maps a flow and its record to new ones, and need not know what is around it:
 
     def _run(self, flow, state):
-        params = flow.rounded_params()                      # where this step leaves them
-        best = flow.when(is_due, lambda _: params, state.best)
+        flow = flow.finished()                              # no later link changes the updates
+        best = flow.when(is_due, flow.new_params, state.best)
         return flow, state._replace(best=best)
 
 Under a guard, the core holds back all that the link returns on a skipped step, and `when` does not
@@ -20,14 +20,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.base import Norm
+from optx._core.backend.base import Norm, branch, hold, select
 from optx._core.backend.dispatch import cond
 from optx._core.backend.sharding import cast_like, shard_like
-from optx._core.config.arguments import AxisName, Tree
-from optx._core.flow.gate import Gate
+from optx._core.config.arguments import AxisName, Tree, is_traced
 from optx._core.norm import norm_of
-from optx._core.numerics.arithmetic import no_update
-from optx._core.numerics.dtypes import widen
+from optx._core.numerics.arithmetic import difference, no_update
+from optx._core.numerics.dtypes import is_narrow, largest, widen
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
 from optx._core.tree.paths import show
@@ -45,6 +44,9 @@ def add(param: Array, update: Array) -> Array:
     return shard_like(widen(param) + widen(update), param)
 
 
+_COLUMNS = ("params", "updates", "results")
+
+
 def params_needed(link: str) -> ValueError:
     return ValueError(
         f"{link} needs the parameters: call update(grads, state, params), "
@@ -57,37 +59,48 @@ class Flow:
     """A link widens what it reads and leaves its results wide; they are rounded on the way out."""
 
     layout: Layout
-    params: Leaves
+    params: Leaves  # as they were before this step
     updates: Leaves
-    has_params: bool
+    # What the caller gets if no later link changes the updates: new parameters if `applies`, else
+    # updates. It is None where the update says all. Changing the updates clears it.
+    results: Leaves
     extra: Mapping[str, Any]  # the caller's extra keywords
-    # Whether the caller takes new parameters, as `step` does, or needs the updates themselves.
-    applies: bool = False
-    # Whether no later link changes the updates.
-    is_last: bool = True
-    # Gives the norm of some of `updates` from that of the arrays that they were scaled from.
-    norm_cache: Callable[[tuple[bool, ...], AxisName], Norm] | None = None
-    gate: Gate | None = None  # there is one inside a guard
-    # Whether a skipped step still gets here, which it does not inside `when`.
-    runs_if_skipped: bool = True
-    # Whether labels chose these leaves, so that each of them is meant to have state.
-    is_routed: bool = False
+    applies: bool  # whether the caller takes new parameters, as `step` does
+    # Gives the norm of some of `updates` without reading them, where that can be done.
+    known_norm: Callable[[list[bool], AxisName], Norm] | None = None
+    gate: Array | None = None  # inside a guard, whether this step counts; for the core alone
+    may_branch: bool = True  # a branch needs all its inputs in memory at once
+    is_routed: bool = False  # whether labels chose these leaves, so that each must have state
 
     @property
-    def in_place(self) -> bool:
-        """Whether a link may apply the updates itself, so that a branch need not write them out."""
-        return self.applies and self.is_last
+    def has_params(self) -> bool:
+        return self.layout.noun == "parameters"
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether a guard promises that finite gradients leave all state finite."""
+        return self.gate is not None
 
     def replace(self, **changes: Any) -> "Flow":
+        if "updates" in changes or "params" in changes:
+            changes.setdefault("results", [None] * len(self.results))
         if "updates" in changes:
-            changes.setdefault("norm_cache", None)
+            changes.setdefault("known_norm", None)
         return dataclasses.replace(self, **changes)
 
     def restricted(self, keep: list[bool]) -> "Flow":
-        if all(keep):
-            return self
-        params, updates = mask_leaves(self.params, keep), mask_leaves(self.updates, keep)
-        return self.replace(params=params, updates=updates, norm_cache=self.norm_cache)
+        """This flow with only some of its leaves."""
+        columns = {name: mask_leaves(getattr(self, name), keep) for name in _COLUMNS}
+        return self.replace(**columns, known_norm=self.known_norm)
+
+    def joined(self, part: "Flow", own: list[bool]) -> "Flow":
+        """This flow with some of its leaves taken from `part`."""
+
+        def column(name: str) -> Leaves:
+            rows = zip(own, getattr(part, name), getattr(self, name))
+            return [new if is_own else old for is_own, new, old in rows]
+
+        return self.replace(**{name: column(name) for name in _COLUMNS})
 
     def scalar(self, link: str, keyword: str) -> Any:
         """The real number or flag that the caller passed as `keyword`, or None."""
@@ -100,15 +113,21 @@ class Flow:
 
     # Norms
 
-    def caching_norms(self) -> "Flow":
-        """This flow, remembering the norms that are taken of it."""
-        measure = functools.cache(lambda keep, axis: norm_of(mask_leaves(self.updates, keep), axis))
-        return self.replace(norm_cache=self.norm_cache or measure)
-
     def norm(self, axis_name: AxisName = None) -> Norm:
-        if self.norm_cache is None:
+        if self.known_norm is None:
             return norm_of(self.updates, axis_name)
-        return self.norm_cache(tuple(present(self.updates)), axis_name)
+        return self.known_norm(present(self.updates), axis_name)
+
+    def measured(self, keep: list[bool], axis_name: AxisName = None) -> tuple["Flow", Norm]:
+        """The norm of some of the updates, and this flow, which gives it to any link that asks."""
+        norm = self.restricted(keep).norm(axis_name)
+
+        def known_norm(wanted: list[bool], axis: AxisName) -> Norm:
+            return (
+                norm if (wanted, axis) == (keep, axis_name) else self.restricted(wanted).norm(axis)
+            )
+
+        return self.replace(known_norm=known_norm), norm
 
     def scaled(self, scale: Callable[[Array], Array]) -> "Flow":
         """Multiplies every update by one number, which is what `scale` does to an array.
@@ -116,11 +135,11 @@ class Flow:
         A later norm is then scaled too. Measuring it afresh would write the products out.
         """
 
-        def norm_cache(keep: tuple[bool, ...], axis_name: AxisName) -> Norm:
-            norm = self.restricted(list(keep)).norm(axis_name)
+        def known_norm(keep: list[bool], axis_name: AxisName) -> Norm:
+            norm = self.restricted(keep).norm(axis_name)
             return Norm(scale(norm.scaled), norm.rescale)
 
-        return self.replace(updates=map_leaves(scale, self.updates), norm_cache=norm_cache)
+        return self.replace(updates=map_leaves(scale, self.updates), known_norm=known_norm)
 
     # Parameters
 
@@ -128,21 +147,36 @@ class Flow:
         if not self.has_params:
             raise params_needed(link)
 
-    def new_params(self) -> Leaves:
-        """The parameters plus their updates, wide."""
-        return combine(self.params, map_leaves(add, self.params, self.updates))
+    def finished(self) -> "Flow":
+        """This flow with all its results. Under a guard, none takes a parameter out of range."""
+        updates = mask_leaves(self.updates, (x is None for x in self.results))
+        if self.applies:
+            finish = _add_in_range if self.is_guarded else _add_rounded
+            results = map_leaves(finish, self.params, updates)
+        elif self.is_guarded:
+            results = combine(updates, map_leaves(_update_in_range, self.params, updates))
+        else:
+            results = updates
+        return self.replace(results=combine(self.results, results)).holding(self)
 
-    def rounded_params(self) -> Leaves:
+    def new_params(self) -> Leaves:
         """The new parameters as the user will hold them, in their own dtypes."""
-        new = map_leaves(lambda p, u: cast_like(add(p, u), p), self.params, self.updates)
-        # For `update` the sum stays plain, so that the compiler shares it with the caller's own.
-        if self.gate is not None and self.in_place:
-            new = self._through_gate(Gate.select, new, self.params)
+        results = self.finished().results
+        new = results if self.applies else map_leaves(_add_rounded, self.params, results)
         return combine(self.params, new)
 
-    def with_params(self, params: Leaves) -> "Flow":
-        """This flow with nothing pending, and the given leaves as its parameters."""
-        return self.replace(params=combine(self.params, params), updates=[None] * len(params))
+    def whole_updates(self) -> Leaves:
+        """How far each parameter moves, with all that has been settled in `results`."""
+        moves = map_leaves(difference, self.results, self.params) if self.applies else self.results
+        return combine(self.updates, moves)
+
+    def moved_to(self, targets: Leaves) -> "Flow":
+        """The flow that takes some parameters to `targets`; under `step`, exactly there."""
+        results = map_leaves(cast_like, targets, self.params) if self.applies else self.results
+        moved = self.replace(updates=map_leaves(difference, targets, self.params))
+        return self.joined(
+            moved.replace(results=results) if self.applies else moved, present(targets)
+        )
 
     def stored(self, tree: Tree, link: str, needed: list[bool]) -> Leaves:
         """The leaves of a parameter-shaped part of a link's state, checked against this flow."""
@@ -164,114 +198,80 @@ class Flow:
     # Conditions
 
     def when(
-        self,
-        condition: Array | bool,
-        then: Callable[["Flow"], T],
-        otherwise: T,
-        *,
-        costly: bool = False,
+        self, condition: Array | bool, then: Callable[[], T], otherwise: T, *, costly: bool = False
     ) -> T:
-        """`then(flow)` on a step that counts and meets `condition`, else `otherwise`.
+        """`then()` on a step that counts and meets `condition`, else `otherwise`.
 
         The back end branches or selects. For `costly` work, such as a factorisation, a collective
         or a whole inner step, it always branches. `then` may be traced more than once.
         """
         if condition is True:
-            return then(self)
-        if self.gate is None:
-            return self._cond(condition, lambda: then(self), otherwise, costly=costly)
-        # The gate is known to be open there. But whole links keep their selects, which stop the
-        # compiler from computing each moment twice, and so from copying it.
-        inside = self.gate.is_open if costly else True
-        result = self._cond(
-            condition & self.gate.is_open,
-            lambda: then(self.replace(gate=Gate(inside), runs_if_skipped=False)),
-            otherwise,
-            costly=costly,
+            return then()
+        if self.gate is not None:
+            condition &= self.gate
+        choose = (
+            branch if costly or not is_traced(condition) else cond if self.may_branch else select
         )
-        self.gate.mark(result, otherwise)
-        return result
-
-    def _cond(
-        self, condition: Array | bool, then: Callable[[], T], otherwise: T, *, costly: bool
-    ) -> T:
-        return cond(condition, then, otherwise, costly=costly)
-
-    def commit(self, new: T, old: T) -> T:
-        """`new`, or `old` on a skipped step. The core does this to whatever a link returns.
-
-        Call it early on an array that you both store and compute with, and compute with the result.
-        Otherwise the compiler keeps both versions.
-        """
-        return new if self.gate is None else self.gate.commit(new, old)
-
-    def commit_weights(self, new: Leaves, old: Leaves) -> Leaves:
-        """Like `commit`, for state that has to move whenever its parameter does."""
-        if self.gate is None:
-            return new
-        committed = self._through_gate(Gate.commit, new, old)
-        self.gate.mark(committed, mask_leaves(old, present(committed)))
-        return committed
+        return choose(condition, then, lambda: otherwise)
 
     def skip_unless(
         self, condition: Array, run: Callable[["Flow"], tuple["Flow", T]]
     ) -> tuple["Flow", T]:
-        """Calls `run`, which runs links, so that they change nothing unless `condition` holds."""
-        gate = Gate(condition if self.gate is None else condition & self.gate.is_open)
-        # On zeros, so that a NaN reaches neither a factorisation nor a derivative.
-        end, result = run(self.scaled(lambda g: _zero_unless(condition, g)).replace(gate=gate))
-        end = end.settled()
-        if end.in_place:
-            end = end.with_params(end.rounded_params())
-        if self.gate is not None:
-            self.gate.absorb(gate)
-        return end.replace(gate=self.gate), result
+        """Calls `run`, which runs links, so that they change nothing unless `condition` holds.
 
-    def even_if_skipped(
-        self, link: str, run: Callable[["Flow"], tuple["Flow", T]], old: T
-    ) -> tuple["Flow", T]:
-        """Calls `run` outside every guard, for work that replicas have to do together.
-
-        A replica that held it back would leave the others waiting at a collective. On a skipped
-        step `run` gets no updates, but its move of the parameters counts, and so does the record
-        that it gives for `old`.
+        They run all the same, and selects keep the old values. A branch around them would have to
+        write out the updates for `update` to return, which takes longer than the rest of the step.
         """
-        if self.gate is None:
-            return run(self)
-        if not self.runs_if_skipped:
-            raise ValueError(
-                f"{link} would not be reached on a step that the guard around accumulate skips, so "
-                "the other replicas would wait for this one for ever. Put the guard inside: "
-                "accumulate(skip_nonfinite(...), every)."
-            )
-        end, new = run(self.settled().replace(gate=None))
-        self.gate.mark(new, old)
-        self.gate.released |= {i for i, param in enumerate(self.params) if param is not None}
-        return end.replace(gate=self.gate), new
+        gate = jnp.copy(condition if self.gate is None else condition & self.gate)
+        # On zeros, so that a NaN reaches neither a factorisation nor a derivative.
+        end, result = run(
+            self.scaled(functools.partial(_zero_unless, condition)).replace(gate=gate)
+        )
+        return end.unguarded().replace(gate=self.gate), result
 
-    def settled(self) -> "Flow":
-        """This flow with no update on a skipped step, and no last one that would overflow."""
+    def unguarded(self) -> "Flow":
+        """This flow outside its guard, so with no updates on a skipped step."""
         if self.gate is None:
             return self
-        params = self.params if self.is_last else [None] * len(self.params)
-        updates = [
-            None if u is None else self.gate.over(i).pass_update(u, p)
-            for i, (u, p) in enumerate(zip(self.updates, params))
+        updates = map_leaves(functools.partial(hold, self.gate, old=None), self.updates)
+        return self.replace(updates=updates, results=self.finished().results, gate=None)
+
+    def holding(self, start: "Flow") -> "Flow":
+        """This flow, in which the results that are new since `start` move nothing if skipped."""
+        if start.gate is None:
+            return self
+        results = [
+            new if new is None or new is old else hold(start.gate, new, p if self.applies else None)
+            for new, old, p in zip(self.results, start.results, self.params)
         ]
-        return self.replace(updates=updates)
+        return self.replace(results=results)
 
-    def held_since(self, start: "Flow") -> "Flow":
-        """This flow, with the parameters as they were at `start` on a skipped step."""
-        if self.gate is None:
-            return self
-        held = self._through_gate(Gate.select, self.params, start.params)
-        return self.replace(params=combine(self.params, held))
 
-    def _through_gate(self, hold: Callable[..., Array], new: Leaves, old: Leaves) -> Leaves:
-        assert self.gate is not None
-        return map_leaves(hold, [self.gate.over(i) for i in range(len(new))], new, old)
+@jax.jit
+def _add_rounded(param: Array, update: Array) -> Array:
+    return cast_like(add(param, update), param)
+
+
+def _is_in_range(param: Array, update: Array, new: Array) -> Array:
+    size = jnp.abs(new)
+    if is_narrow(param):  # `update` hands it over in the parameter's dtype
+        size = jnp.maximum(size, shard_like(jnp.abs(widen(update)), param))
+    return size <= largest(param.dtype)
+
+
+@jax.jit
+def _add_in_range(param: Array, update: Array) -> Array:
+    new = add(param, update)
+    return jnp.where(_is_in_range(param, update, new), cast_like(new, param), param)
+
+
+@jax.jit
+def _update_in_range(param: Array, update: Array) -> Array:
+    is_in_range = shard_like(_is_in_range(param, update, add(param, update)), update)
+    return jnp.where(is_in_range, update, no_update(update))
 
 
 @jax.jit
 def _zero_unless(condition: Array, grad: Array) -> Array:
-    return widen(jnp.where(condition, grad, no_update(grad)))
+    # Widened first: XLA drops casts on a GPU, so only the wide value is the one that was checked.
+    return jnp.where(condition, widen(grad), no_update(widen(grad)))

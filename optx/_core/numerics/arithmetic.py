@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ from optx._core.numerics.dtypes import cast, largest, widen
 
 @jax.custom_jvp
 def sqrt(x: Array) -> Array:
-    """A square root with slope 0 at 0, so that `jax.grad` through a zero gradient is finite."""
     return jnp.sqrt(x)
 
 
@@ -22,6 +20,19 @@ def sqrt(x: Array) -> Array:
 def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     return sqrt(x), dx * jnp.where(x > 0, 0.5 * lax.rsqrt(jnp.where(x > 0, x, 1)), 0)
+
+
+def safe_sqrt(x: ArrayLike) -> Array:
+    """A square root whose derivative at 0 is 0, where that of `jnp.sqrt` is infinite.
+
+    Use it in a `Rule`, so that `jax.grad` through a step stays finite when a gradient is zero.
+
+    Examples:
+        >>> print(optx.safe_sqrt(4.0), jax.grad(optx.safe_sqrt)(0.0))
+        2.0 0.0
+    """
+    x = jnp.asarray(x)
+    return sqrt(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float))
 
 
 def square(x: Array) -> Array:
@@ -33,10 +44,9 @@ def norm(x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     return sqrt(jnp.sum(square(x), axis, keepdims=axis is not None))
 
 
-def rms(x: Array) -> Array:
-    if jax.export.is_symbolic_dim(x.size):
-        return sqrt(jnp.mean(square(x)))
-    return norm(x) / math.sqrt(max(x.size, 1))
+def rms(x: Array, its_norm: Array | None = None) -> Array:
+    size = norm(x) if its_norm is None else its_norm
+    return size / jnp.sqrt(jnp.maximum(jnp.asarray(x.size, size.dtype), 1))
 
 
 def by_parts(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -61,8 +71,12 @@ def squarable(x: Array) -> Array:
     return clamp(x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 14))
 
 
+def unless_infinite(x: Array, value: Array) -> Array:
+    return jnp.where(jnp.isinf(x), 0, value)
+
+
 def zero_infinities(x: Array) -> Array:
-    return jnp.where(jnp.isinf(x), 0, x)
+    return unless_infinite(x, x)
 
 
 def no_update(update: Array) -> Array:
@@ -86,17 +100,20 @@ def difference(target: Array, x: Array) -> Array:
 
 def lerp(start: Array, end: Array, weight: ArrayLike) -> Array:
     """Moves `start` a share of the way to `end`, arriving exactly when `weight` is 1."""
-    origin, step = lerp_terms(start, end, weight)
-    return origin + step
+    origin, weight, gap = lerp_terms(start, end, weight, jnp.asarray(weight) == 1)
+    return origin + weight * gap
 
 
-def lerp_terms(start: Array, end: Array, weight: ArrayLike) -> tuple[Array, Array]:
-    """The two terms whose sum is `lerp`. An infinite `start`, such as a mask's, stays as it is."""
+def lerp_terms(
+    start: Array, end: Array, weight: ArrayLike, arrives: Array | None
+) -> tuple[Array, Array, Array]:
+    """`lerp` as `origin + weight*gap`. An infinite `start`, such as a mask's, stays as it is."""
     end, weight = cast(end, start.dtype), cast(weight, start.real.dtype)
-    gap = jnp.where(jnp.isinf(start), 0, end - start)
+    gap = unless_infinite(start, end - start)
+    if arrives is None:
+        return start, weight, gap
     # Where it arrives, the step is written from the other end, which keeps its derivative.
-    arrived = weight == 1
-    return jnp.where(arrived, end, start), jnp.where(arrived, weight - 1, weight) * gap
+    return jnp.where(arrives, end, start), jnp.where(arrives, weight - 1, weight), gap
 
 
 def update_moment(moment: Array, x: Array, decay: ArrayLike) -> Array:
@@ -122,7 +139,7 @@ def bias_correction(decay: Array | float, t: Array) -> Array:
     return -jnp.expm1(t * log_of(decay))
 
 
-def is_zero(value: Any) -> bool:
+def is_zero(value: object) -> bool:
     """Whether a hyperparameter is known, while tracing, to switch its term off."""
     return value is None or (isinstance(value, int | float) and value == 0)
 

@@ -32,7 +32,7 @@ def tick(steps: Array, phase: Array, period: ArrayLike) -> tuple[Array, Array]:
 
 
 @jax.jit
-def older(age: Array, period: Array | int) -> Array:
+def next_age(age: Array, period: Array | int) -> Array:
     """`age + 1`. When full it steps back by whole periods, which keeps its rhythm going."""
     return cast(jnp.where(age < LAST_COUNT, age, age - (2**30 // period) * period) + 1, jnp.int32)
 

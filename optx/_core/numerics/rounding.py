@@ -94,13 +94,16 @@ def _round_randomly(x: Array, bits: Array) -> Array:
     return jnp.where(uniform(bits) < x - below, below + 1, below)
 
 
-def add_dithered(x: Array, step: Array, count: Array) -> Array:
-    """`x + step` in float32, right on average over `count`s even if `step` is below the spacing.
+def dither_at(count: Array) -> Array:
+    """One evenly spread number for each count. It serves every element, and costs no hash."""
+    return (uniform(count.astype(jnp.uint32) * GOLDEN) - 0.5) * 2.0**-FLOAT32_MANTISSA
 
-    Noise of one spacing, added before the sum is rounded, makes that rounding stochastic. One
-    evenly spread number for each count serves every element, and costs no hash.
+
+def add_dithered(x: Array, step: Array, dither: Array) -> Array:
+    """`x + step` in float32, right on average over `dither`s even if `step` is below the spacing.
+
+    Noise of one spacing, added before the sum is rounded, makes that rounding stochastic.
     """
-    dither = (uniform(count.astype(jnp.uint32) * GOLDEN) - 0.5) * 2.0**-FLOAT32_MANTISSA
     binade = from_bits(to_bits(lax.stop_gradient(x)) & np.uint32(0x7F800000))
     noisy = step + dither * binade
     # Never backwards: below a power of two the spacing halves, and would trap `x` there.

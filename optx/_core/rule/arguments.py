@@ -14,7 +14,7 @@ from optx._core.config.base import check_in
 from optx._core.numerics.counters import at_step
 from optx._core.numerics.dtypes import cast
 from optx._core.rule.hooks import RuleHooks
-from optx._core.rule.hyper import Hyper, HyperParams
+from optx._core.rule.hyper import Hyper, extended
 from optx._core.state import RuleState
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
@@ -75,10 +75,9 @@ def as_inputs(rule: type[RuleHooks], h: Hyper, dtype: DTypeLike) -> None:
             setattr(h, name, jnp.asarray(value, dtype))
 
 
-def for_each_leaf(h: Hyper, per_leaf: PerLeaf, leaves: Leaves) -> dict[int, HyperParams]:
-    shared = HyperParams().plus(vars(h))
+def for_each_leaf(h: Hyper, per_leaf: PerLeaf, leaves: Leaves) -> dict[int, Hyper]:
     return {
-        i: shared.plus({name: values[i] for name, values in per_leaf.items()})
+        i: extended(h, {name: values[i] for name, values in per_leaf.items()})
         for i, leaf in enumerate(leaves)
         if leaf is not None
     }

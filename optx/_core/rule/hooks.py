@@ -6,6 +6,11 @@ from typing import Any, ClassVar, TypeAlias
 from jax import Array
 from jax.typing import DTypeLike
 
+from optx._core.rule.hyper import Hyper
+from optx._core.storage.slots import Slots
+
+# For each slot: a number or an array, or either with a dtype.
+InitialSlots: TypeAlias = Mapping[str, object]
 # An array whose last two axes are matrices, or a tuple of such arrays with the same other axes.
 Matrices: TypeAlias = Array | tuple[Array, ...]
 
@@ -40,7 +45,7 @@ class RuleHooks:
     Large leaves then run one at a time, on hardware where that saves memory."""
 
     @staticmethod
-    def slots(p: Array, h: Any) -> dict[str, Any]:
+    def slots(p: Array, h: Hyper) -> InitialSlots:
         """The initial state for parameter `p`, by name.
 
         A number, or one of the arguments, stands for a moment: an array like `p` filled with it,
@@ -50,7 +55,7 @@ class RuleHooks:
         return {}
 
     @staticmethod
-    def sum_over_leaves(g: Array, p: Array, slots: Any, h: Any) -> dict[str, Array]:
+    def sum_over_leaves(g: Array, p: Array, slots: Slots, h: Hyper) -> dict[str, Array]:
         """Runs first. The scalars that it returns are summed over the leaves, and set on `h`.
 
         What it assigns to `slots` is not kept.
@@ -58,11 +63,11 @@ class RuleHooks:
         return {}
 
     @staticmethod
-    def prepare(h: Any) -> None:
+    def prepare(h: Hyper) -> None:
         """Runs once a step. Scalars that it sets on `h` are there for every leaf's `apply`."""
 
     @staticmethod
-    def matrices_for_apply(g: Array, p: Array, slots: Any, h: Any) -> dict[str, Matrices]:
+    def matrices_for_apply(g: Array, p: Array, slots: Slots, h: Hyper) -> dict[str, Matrices]:
         """Runs before `apply`, and returns work for `map_matrix`, by name.
 
         Each value is an array whose last two axes are matrices, or a tuple of arrays with the same
@@ -72,7 +77,7 @@ class RuleHooks:
         return {}
 
     @staticmethod
-    def map_matrix(x: Any, h: Any) -> Array:
+    def map_matrix(x: Any, h: Hyper) -> Array:
         """From one matrix, or a tuple of them, to a matrix shaped like the first.
 
         It runs once for each shape, on a stack from all the leaves, and on a mesh each device gets
@@ -82,7 +87,7 @@ class RuleHooks:
         raise NotImplementedError("A Rule that hands over matrices must define map_matrix(x, h).")
 
     @staticmethod
-    def matrix_dtype(h: Any) -> DTypeLike | None:
+    def matrix_dtype(h: Hyper) -> DTypeLike | None:
         """The dtype in which `map_matrix` gets its first matrix, if that is real; by default wide.
 
         `"fast"` is the fastest that is about as exact as the platform's float32 products.
@@ -90,7 +95,7 @@ class RuleHooks:
         return None
 
     @staticmethod
-    def apply(g: Array, p: Array, slots: Any, h: Any) -> Array:
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         """Returns what to add to `p`, and assigns new values to the attributes of `slots`.
 
         `slots.update_moment(name, x, decay)` assigns `decay*slot + (1-decay)*x` and returns it,
@@ -100,20 +105,28 @@ class RuleHooks:
         raise NotImplementedError("A Rule must define the static method apply(g, p, slots, h).")
 
     @staticmethod
-    def matrices_for_refresh(slots: Any, h: Any) -> dict[str, Matrices]:
+    def matrices_for_refresh(slots: Slots, h: Hyper) -> dict[str, Matrices]:
         """As `matrices_for_apply`, for `refresh_slots`."""
         return {}
 
     @staticmethod
-    def refresh_slots(slots: Any, h: Any) -> None:
+    def refresh_slots(slots: Slots, h: Hyper) -> None:
         """Occasional, expensive work on one leaf's slots, after `apply`."""
 
     @staticmethod
-    def check_leaves(leaves: Mapping[str, tuple[tuple[int, ...], Any]]) -> None:
+    def eval_weights(p: Array, slots: Slots, h: Hyper) -> Array:
+        """The weights that `eval_params` gives for one leaf, such as an average in the slots.
+
+        Here `h` holds only the `initial_scalars`, at their current values.
+        """
+        return p
+
+    @staticmethod
+    def check_leaves(leaves: Mapping[str, tuple[tuple[int, ...], Hyper]]) -> None:
         """Runs in `init`, to warn or to raise. `leaves` has each leaf's shape and `h`, by path."""
 
     @staticmethod
-    def describe_leaf(h: Any) -> list[str] | None:
+    def describe_leaf(h: Hyper) -> list[str] | None:
         """What `summary` says that the rule does to a leaf, such as `["trains", "decays"]`.
 
         By default that follows from `learning_rate`, `weight_decay` and `mask`.

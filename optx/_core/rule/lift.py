@@ -4,30 +4,34 @@ import collections
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from optx._core.backend.dispatch import Serializer, leaf_keys
 from optx._core.backend.sharding import cast_like, vary_like
 from optx._core.config.arguments import (
     Check,
     LearningRate,
+    Tree,
     check_learning_rate,
     check_state_dtype,
     is_traced,
 )
 from optx._core.flow import REINITIALISE, Flow, params_needed
-from optx._core.link import Effect, Link
+from optx._core.link import Link
 from optx._core.numerics.arithmetic import is_zero
-from optx._core.numerics.counters import counter, older, safe_increment
+from optx._core.numerics.counters import counter, next_age, safe_increment
 from optx._core.numerics.dtypes import is_narrow, scalar_dtype
 from optx._core.numerics.rounding import fold
-from optx._core.rule import arguments, kernels
+from optx._core.order import Trait
+from optx._core.rule import arguments, evaluation, kernels
 from optx._core.rule.hooks import RuleHooks
-from optx._core.rule.hyper import Hyper, HyperParams
+from optx._core.rule.hyper import Hyper
 from optx._core.rule.kernels import Leaf
 from optx._core.rule.matrices import in_stages
 from optx._core.state import NOT_PINNED, RuleState
@@ -78,8 +82,9 @@ class Rule(RuleHooks, Link):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._effect = Effect.RESCALES if cls.only_rescales else Effect.MOVES
-        cls._tracks_params = cls.tracks_params
+        cls._traits = Trait.RESCALES if cls.only_rescales else Trait.MOVES
+        cls._traits |= Trait.TRACKS if cls.tracks_params else Trait.NONE
+        evaluation.register(cls)
         for name in ("slots", "prepare", "apply"):
             if name in vars(cls) and not isinstance(vars(cls)[name], staticmethod | classmethod):
                 raise TypeError(
@@ -100,7 +105,7 @@ class Rule(RuleHooks, Link):
         return getattr(self, "learning_rate", None) is not None
 
     def _arguments_at(
-        self, state: RuleState, layout: Layout, leaves: Leaves, dtype: Any
+        self, state: RuleState, layout: Layout, leaves: Leaves, dtype: DTypeLike
     ) -> tuple[Hyper, arguments.PerLeaf]:
         rule, values = type(self), self.hyperparameters()
         per_leaf = arguments.per_leaf_values(rule, values, layout, leaves)
@@ -124,10 +129,7 @@ class Rule(RuleHooks, Link):
         hypers = arguments.for_each_leaf(h, per_leaf, params)
         if self._defines("check_leaves"):
             self.check_leaves(
-                {
-                    "/".join(layout.paths[i]): (params[i].shape, x.unpacked())
-                    for i, x in hypers.items()
-                }
+                {"/".join(layout.paths[i]): (params[i].shape, x) for i, x in hypers.items()}
             )
         rows = {i: kernels.init_leaf(type(self), params[i], hyper) for i, hyper in hypers.items()}
         names = {name for row in rows.values() for name in row}
@@ -142,7 +144,7 @@ class Rule(RuleHooks, Link):
             learning_rate=h.learning_rate if self._has_rate else None, slots=slots
         )
 
-    def _usual_slot_names(self, state: RuleState, dtype: Any) -> set[str]:
+    def _usual_slot_names(self, state: RuleState, dtype: DTypeLike) -> set[str]:
         """The names in the state of a model that has both vectors and large matrices."""
         h, per_leaf = self._arguments_at(state, Layout(()), [], dtype)
         names: set[str] = set()
@@ -152,7 +154,7 @@ class Rule(RuleHooks, Link):
                 spec = self.hyperparameters()[name]
                 shared = spec if isinstance(spec, str | int | float) else None
                 values[name] = self.leaf_arguments[name](shared, shape)
-            p, hyper = jax.ShapeDtypeStruct(shape, dtype), HyperParams().plus(values)
+            p, hyper = jax.ShapeDtypeStruct(shape, dtype), Hyper(**values)
             names.update(kernels.init_leaf.eval_shape(type(self), p, hyper))
         return names
 
@@ -178,18 +180,18 @@ class Rule(RuleHooks, Link):
             hypers = arguments.for_each_leaf(h, per_leaf, grads)
             vars(h).update(self._sums(flow, _leaves(flow, rows, hypers, None)))
         self.prepare(h)
-        hypers, shared = arguments.for_each_leaf(h, per_leaf, grads), HyperParams().plus(vars(h))
+        hypers = arguments.for_each_leaf(h, per_leaf, grads)
         is_rounded = any(is_narrow(x) for row in rows.values() for x in row.values())
         key = fold(state.steps, state.age) if is_rounded else None
-        updates, rows = self._apply(flow, _leaves(flow, rows, hypers, key), shared, is_rounded)
+        updates, rows = self._apply(flow, _leaves(flow, rows, hypers, key), h, is_rounded)
 
         period = 1 if self.refresh_slots_every is None else getattr(self, self.refresh_slots_every)
         if self.refresh_slots_every is not None:
-            rows = self._refresh_if(state.age % period == 0, flow, rows, hypers, shared, key)
+            rows = self._refresh_if(state.age % period == 0, flow, rows, hypers, h, key)
         return flow.replace(updates=updates), stepped._replace(
-            age=older(state.age, period),
+            age=next_age(state.age, period),
             slots={k: layout.write(x, _column(rows, k, size)) for k, x in state.slots.items()},
-            scalars={k: cast_like(jnp.copy(getattr(h, k)), x) for k, x in state.scalars.items()},
+            scalars={k: _in_place_of(x, getattr(h, k)) for k, x in state.scalars.items()},
         )
 
     def _rows(self, flow: Flow, state: RuleState) -> dict[int, Stored]:
@@ -206,25 +208,23 @@ class Rule(RuleHooks, Link):
         return getattr(self, hook) is not getattr(RuleHooks, hook)
 
     def _sums(self, flow: Flow, leaves: dict[int, Leaf]) -> dict[str, Array]:
-        totals: dict[str, Any] = collections.defaultdict(float)
+        totals: dict[str, Array] = {}
         for i, leaf in leaves.items():
             for name, x in (self._call(kernels.sum_leaf, flow, i, leaf) or {}).items():
-                totals[name] += x
+                totals[name] = totals.get(name, 0.0) + x
         return totals
 
     def _apply(
-        self, flow: Flow, leaves: dict[int, Leaf], shared: HyperParams, is_rounded: bool
+        self, flow: Flow, leaves: dict[int, Leaf], shared: Hyper, is_rounded: bool
     ) -> tuple[Leaves, dict[int, Stored]]:
-        def apply(leaves: dict[int, Leaf]) -> dict[int, tuple[Any, Stored]]:
+        def apply(leaves: dict[int, Leaf]) -> dict[int, tuple[Array | None, Stored]]:
             # Running leaves in order would hold up those whose gradients the backward pass makes
             # first. That costs nothing once a norm has waited for them all, and is worth it to save
             # memory.
-            order = Serializer(flow.norm_cache is not None or is_rounded or self.has_temporaries)
+            order = Serializer(flow.known_norm is not None or is_rounded or self.has_temporaries)
             results = {}
             for i, leaf in leaves.items():
-                leaf = leaf._replace(g=order.wait(leaf.g))
-                if self.has_temporaries and leaf.p is not None:  # some are made from `p` alone
-                    leaf = leaf._replace(p=order.wait(leaf.p))
+                leaf = replace(leaf, g=order.wait(leaf.g))
                 results[i] = self._call(kernels.apply_leaf, flow, i, leaf) or (None, leaf.stored)
                 order.done(leaf.g, list(results[i][1].values()))
             return results
@@ -236,8 +236,6 @@ class Rule(RuleHooks, Link):
         else:
             results = apply(leaves)
         rows = {i: results[i][1] for i in leaves}
-        if flow.gate is not None:
-            flow.gate.mark(rows, {i: leaf.stored for i, leaf in leaves.items()})
         return [results[i][0] if i in leaves else None for i in range(len(flow.updates))], rows
 
     def _refresh_if(
@@ -245,8 +243,8 @@ class Rule(RuleHooks, Link):
         is_due: Array,
         flow: Flow,
         rows: dict[int, Stored],
-        hypers: dict[int, HyperParams],
-        shared: HyperParams,
+        hypers: dict[int, Hyper],
+        shared: Hyper,
         key: Array | None,
     ) -> dict[int, Stored]:
         rule = type(self)
@@ -257,9 +255,9 @@ class Rule(RuleHooks, Link):
         def select(_: int, leaf: Leaf) -> kernels.Selection:
             return kernels.select_for_refresh(rule, leaf)
 
-        def refresh(_: Flow) -> dict[int, Stored]:
+        def refresh() -> dict[int, Stored]:
             keys = _keys(None if key is None else fold(key, 1), flow)
-            leaves = {i: Leaf(None, None, row, hypers[i], keys[i], None) for i, row in rows.items()}
+            leaves = {i: Leaf(None, None, row, hypers[i], keys[i]) for i, row in rows.items()}
             if self._defines("matrices_for_refresh"):
                 return in_stages(rule, select, finish, leaves, rows, shared)
             return finish(leaves)
@@ -287,7 +285,7 @@ class Rule(RuleHooks, Link):
             if flow.has_params:
                 raise
             # This fails again, unless all that the rule lacked was `p`.
-            jax.eval_shape(functools.partial(kernel, type(self)), leaf._replace(p=leaf.g))
+            jax.eval_shape(functools.partial(kernel, type(self)), replace(leaf, p=leaf.g))
             raise params_needed(self._name) from None
 
     def _reset(self, layout: Layout, params: Leaves, state: RuleState) -> RuleState:
@@ -309,7 +307,7 @@ class Rule(RuleHooks, Link):
         return dict(sorted(roles.items(), key=lambda item: item[0] == "decays"))
 
 
-def _usual_roles(h: Mapping[str, Any]) -> Iterable[str]:
+def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
     if "learning_rate" in h:
         yield "trains"
     is_selected = h.get("weight_decay_mask", h.get("mask", True))
@@ -317,16 +315,21 @@ def _usual_roles(h: Mapping[str, Any]) -> Iterable[str]:
         yield "decays"
 
 
+def _in_place_of(old: Array, new: Array) -> Array:
+    """`new` in a buffer of its own, and with the type of `old`, under `shard_map` too."""
+    return vary_like(cast_like(jnp.copy(new), old), [old], None)
+
+
 def _keys(key: Array | None, flow: Flow) -> Leaves:
     return [None] * len(flow.updates) if key is None else leaf_keys(key, flow.updates)
 
 
 def _leaves(
-    flow: Flow, rows: dict[int, Stored], hypers: dict[int, HyperParams], key: Array | None
+    flow: Flow, rows: dict[int, Stored], hypers: dict[int, Hyper], key: Array | None
 ) -> dict[int, Leaf]:
-    keys, is_open = _keys(key, flow), None if flow.gate is None else flow.gate.is_open
+    keys = _keys(key, flow)
     return {
-        i: Leaf(flow.updates[i], flow.params[i], row, hypers[i], keys[i], is_open)
+        i: Leaf(flow.updates[i], flow.params[i], row, hypers[i], keys[i], flow.is_guarded)
         for i, row in rows.items()
     }
 
@@ -335,7 +338,7 @@ def _column(rows: dict[int, Stored], name: str, size: int) -> Leaves:
     return [rows[i].get(name) if i in rows else None for i in range(size)]
 
 
-def _slot_tree(layout: Layout, column: Leaves) -> Any:
+def _slot_tree(layout: Layout, column: Leaves) -> Tree:
     tree = layout.build(column)
     is_odd = (x is not None and x.shape != jnp.shape(p) for x, p in zip(column, layout.leaves))
     return refit_boxes(tree, layout.tree) if any(is_odd) else tree

@@ -2,7 +2,8 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 import jax
 
@@ -10,7 +11,7 @@ from optx._core.backend.dispatch import Serializer, dispatch
 from optx._core.backend.sharding import automatically_sharded, is_explicit
 from optx._core.backend.spread import mesh_of, usable_mesh
 from optx._core.rule.hooks import Matrices, RuleHooks
-from optx._core.rule.hyper import HyperParams
+from optx._core.rule.hyper import Hyper, extended
 from optx._core.rule.kernels import Leaf, Selection
 from optx._core.rule.stacks import map_matrices
 
@@ -23,7 +24,7 @@ def in_stages(
     finish: Callable[[dict[int, Leaf]], dict[int, T]],
     leaves: dict[int, Leaf],
     templates: dict[int, T],
-    shared: HyperParams,
+    shared: Hyper,
 ) -> dict[int, T]:
     """`finish(leaves)`, once each leaf's `h` holds the results for the matrices that it selected.
 
@@ -31,32 +32,32 @@ def in_stages(
     since on an explicit mesh all that passed between two regions would need a sharding of its own.
     """
 
-    def run(leaves: dict[int, Leaf], shared: HyperParams) -> dict[int, T]:
+    def run(leaves: dict[int, Leaf], shared: Hyper) -> dict[int, T]:
         tasks: dict[tuple[int, str], Matrices] = {}
         ready = {}
         for i, leaf in leaves.items():
-            selected, stored, added = select(i, leaf) or Selection({}, leaf.stored, HyperParams())
-            ready[i] = leaf._replace(stored=stored, hyper=leaf.hyper.plus(vars(added.unpacked())))
+            selected, stored, added = select(i, leaf) or Selection({}, leaf.stored, Hyper())
+            ready[i] = replace(leaf, stored=stored, h=extended(leaf.h, vars(added)))
             tasks |= {(i, name): task for name, task in selected.items()}
         for (i, name), result in map_matrices(rule, tasks, shared).items():
-            ready[i] = ready[i]._replace(hyper=ready[i].hyper.plus({name: result}))
+            ready[i] = replace(ready[i], h=extended(ready[i].h, {name: result}))
         return finish(ready)
 
-    def one_by_one(leaves: dict[int, Leaf], shared: HyperParams) -> dict[int, T]:
+    def one_by_one(leaves: dict[int, Leaf], shared: Hyper) -> dict[int, T]:
         results = run({i: leaf for i, leaf in leaves.items() if i not in large}, shared)
         for i in large:
-            results |= run({i: leaves[i]._replace(g=order.wait(leaves[i].g))}, shared)
+            results |= run({i: replace(leaves[i], g=order.wait(leaves[i].g))}, shared)
             order.done(leaves[i].g, jax.tree.leaves(results[i]))
         return results
 
-    order, mesh = Serializer(enabled=True), getattr(shared.unpacked(), "mesh", None)
+    order, mesh = Serializer(enabled=True), getattr(shared, "mesh", None)
     large = [i for i, leaf in leaves.items() if leaf.g is not None and order.covers(leaf.g)]
     if large and not any(
         usable_mesh(leaf.g, mesh) or is_explicit(leaf) for leaf in leaves.values()
     ):
         return dispatch(lambda end: run if end.stacks_large_leaves else one_by_one, leaves, shared)
 
-    by_mesh: dict[Any, dict[int, Leaf]] = collections.defaultdict(dict)
+    by_mesh: dict[object, dict[int, Leaf]] = collections.defaultdict(dict)
     for i, leaf in leaves.items():
         by_mesh[next(map(mesh_of, jax.tree.leaves(templates[i])), None)][i] = leaf
     results: dict[int, T] = {}

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +21,19 @@ from optx._core.backend.base import Backend
 from optx._core.backend.dispatch import dispatch
 from optx._core.backend.sharding import varying_axes
 from optx._core.backend.spread import Spread, mesh_of, usable_mesh
+from optx._core.config.arguments import Tree
 from optx._core.numerics.dtypes import cast
 from optx._core.rule.hooks import Matrices, RuleHooks
-from optx._core.rule.hyper import HyperParams
+from optx._core.rule.hyper import Hyper
 
 Key = TypeVar("Key", bound=Hashable)
 # Part of a stack: an index into its group, and a range of that member's matrices.
 _Span: TypeAlias = tuple[int, int, int]
+_Mapper: TypeAlias = Callable[..., list[Array]]
 
 
 def map_matrices(
-    rule: type[RuleHooks], tasks: dict[Key, Matrices], shared: HyperParams
+    rule: type[RuleHooks], tasks: dict[Key, Matrices], shared: Hyper
 ) -> dict[Key, Array]:
     """For each task, `rule.map_matrix` of every matrix in it."""
     groups, results = collections.defaultdict(list), {}
@@ -53,15 +55,14 @@ def _first(task: Matrices) -> Array:
 
 
 @jax.jit(static_argnums=0)
-def _map_group(rule: type[RuleHooks], group: list[Matrices], shared: HyperParams) -> list[Array]:
-    h = shared.unpacked()
-    mesh = usable_mesh(_first(group[0]), getattr(h, "mesh", None))
+def _map_group(rule: type[RuleHooks], group: list[Matrices], shared: Hyper) -> list[Array]:
+    mesh = usable_mesh(_first(group[0]), getattr(shared, "mesh", None))
 
-    def run(mesh: AbstractMesh | None, dtype: Any, *args: Any) -> list[Array]:
+    def run(mesh: AbstractMesh | None, dtype: DTypeLike | None, *args: Tree) -> list[Array]:
         job = functools.cache(lambda end: functools.partial(_in_stacks, rule, end, mesh, dtype))
         return dispatch(job, *args)
 
-    dtype = rule.matrix_dtype(h)
+    dtype = rule.matrix_dtype(shared)
     local = functools.partial(run, None, dtype)
     # The axis of a `vmap` may be using the mesh out of our sight.
     usual = local if mesh is None else _unless_batched(functools.partial(run, mesh, dtype), local)
@@ -71,11 +72,11 @@ def _map_group(rule: type[RuleHooks], group: list[Matrices], shared: HyperParams
     return differentiable(group, shared)
 
 
-def _unless_batched(usual: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:
+def _unless_batched(usual: _Mapper, batched: _Mapper) -> _Mapper:
     function = jax.custom_batching.custom_vmap(usual)
 
     @function.def_vmap
-    def _(size: int, is_batched: list[Any], *args: Any) -> Any:
+    def _(size: int, is_batched: list[Tree], *args: Tree) -> tuple[list[Array], list[bool]]:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
         results = jax.vmap(batched, axes, axis_size=size)(*args)
         return results, jax.tree.map(lambda _: True, results)
@@ -89,7 +90,7 @@ def _in_stacks(
     mesh: AbstractMesh | None,
     chosen: DTypeLike | None,
     group: list[Matrices],
-    shared: HyperParams,
+    shared: Hyper,
 ) -> list[Array]:
     structure, firsts = jax.tree.structure(group[0]), list(map(_first, group))
     members = [[x.reshape(-1, *x.shape[-2:]) for x in jax.tree.leaves(task)] for task in group]
@@ -142,11 +143,9 @@ def _spans(counts: list[int], height: int) -> Iterator[list[_Span]]:
 
 
 @jax.jit(static_argnums=(0, 1))
-def _map_stack(
-    rule: type[RuleHooks], spread: Spread, stacks: Matrices, shared: HyperParams
-) -> Array:
-    def one(task: Matrices, shared: HyperParams) -> Array:
-        result, first = rule.map_matrix(task, shared.unpacked()), _first(task)
+def _map_stack(rule: type[RuleHooks], spread: Spread, stacks: Matrices, shared: Hyper) -> Array:
+    def one(task: Matrices, shared: Hyper) -> Array:
+        result, first = rule.map_matrix(task, shared), _first(task)
         if not isinstance(result, Array) or result.shape != first.shape:
             raise ValueError(
                 f"{rule.__name__}.map_matrix must return an array of shape {first.shape}, "
@@ -154,7 +153,7 @@ def _map_stack(
             )
         return cast(result, first.dtype)
 
-    def local(stacks: Matrices, shared: HyperParams) -> Array:
+    def local(stacks: Matrices, shared: Hyper) -> Array:
         if len(_first(stacks)) == 1:  # a CPU's plain products are faster than its batched ones
             return one(jax.tree.map(lambda x: x[0], stacks), shared)[None]
         return jax.vmap(one, (0, None))(stacks, shared)

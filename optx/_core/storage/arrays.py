@@ -4,6 +4,9 @@ It is wide unless a dtype is chosen. Narrow state is rounded at random, so that 
 when its steps are smaller than the gap between two stored values.
 """
 
+from functools import partial
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,10 +14,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optx._core.backend.dispatch import leaf_keys
 from optx._core.backend.sharding import cast_like, full_like, shard_like
-from optx._core.numerics.arithmetic import by_parts, lerp_terms
+from optx._core.numerics.arithmetic import by_parts, lerp_terms, saturate, times
 from optx._core.numerics.dtypes import cast, is_narrow, wide_dtype, widen
-from optx._core.numerics.rounding import add_dithered, fold, round_to
+from optx._core.numerics.rounding import add_dithered, dither_at, fold, round_to
 from optx._core.tree.leaves import Leaves, mask_leaves, present
+
+# From this weight up, a float32 average that rounds to the nearest value stalls within 2**-14 of
+# its size from where it should be. That takes in a decay of 0.999.
+_LEAST_PLAIN_WEIGHT = 2.0**-10
 
 
 def storage_dtype(x: Array, chosen: DTypeLike | None) -> DTypeLike:
@@ -52,25 +59,41 @@ def init_sum(param: Array, dtype: DTypeLike | None = None) -> Array:
     return full_like(cast(param, storage_dtype(param, dtype)), 0)
 
 
-@jax.jit
+class Share(NamedTuple):
+    """How far an average moves on this step, with only the safeguards that this calls for."""
+
+    weight: Array
+    arrives: Array | None  # whether the weight is 1, where it can be
+    dither: Array | None  # where the weight can be so small that float32 would lose its steps
+
+    @classmethod
+    def of(cls, weight: ArrayLike, count: Array, bounds: tuple[float, float] = (0, 1)) -> "Share":
+        """`count` must change from step to step. The weight is known to lie within `bounds`."""
+        weight = jnp.asarray(weight)
+        return cls(
+            weight,
+            weight == 1 if bounds[1] >= 1 else None,
+            dither_at(count) if bounds[0] < _LEAST_PLAIN_WEIGHT else None,
+        )
+
+
+@jax.jit(static_argnames="stays_finite")
 def update_average(
-    average: Array, x: Array, weight: ArrayLike, count: Array, key: Array | None = None
+    average: Array, x: Array, share: Share, key: Array | None = None, stays_finite: bool = False
 ) -> Array:
-    """Moves a stored average a share of the way to `x`. However small the share, it adds up.
-
-    `count` must change from call to call. Only a narrow average needs a `key`.
-    """
-    origin, step = lerp_terms(widen(average), cast_like(x, widen(average)), weight)
-    return store(_sum(origin, step, count), average, key)
+    """Moves a stored average a share of the way to `x`. Only a narrow average needs a `key`."""
+    start = widen(average)
+    origin, weight, gap = lerp_terms(start, cast_like(x, start), share.weight, share.arrives)
+    return _add(origin, weight * (saturate(gap) if stays_finite else gap), average, share, key)
 
 
 @jax.jit
-def add_to_stored(x: Array, step: Array, count: Array, key: Array | None = None) -> Array:
-    """`x + step`, stored like `x`. The other arguments are those of `update_average`."""
-    return store(_sum(widen(x), step, count), x, key)
+def add_to_stored(x: Array, direction: Array, share: Share, key: Array | None = None) -> Array:
+    """`x` plus a share of `direction`, stored like `x`."""
+    return _add(widen(x), times(direction, share.weight), x, share, key)
 
 
-def _sum(x: Array, step: Array, count: Array) -> Array:
-    if x.real.dtype != jnp.float32:
-        return x + step
-    return by_parts(lambda a, b: add_dithered(a, b, count), x, step)
+def _add(x: Array, step: Array, template: Array, share: Share, key: Array | None) -> Array:
+    if share.dither is None or x.real.dtype != jnp.float32:
+        return store(x + step, template, key)
+    return store(by_parts(partial(add_dithered, dither=share.dither), x, step), template, key)

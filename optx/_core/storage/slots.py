@@ -63,19 +63,29 @@ def slot_names(stored: Stored) -> list[str]:
 
 
 class Slots:
-    """One leaf's slots, as attributes or by name. What is assigned is stored at once.
+    """The type of the `slots` that a `Rule`'s methods get: one leaf's state, by attribute or name.
 
-    Reading a slot back gives the stored value, so the step needs no wide copy of narrow state.
+    What is assigned is stored at once, and reading it back gives the stored value in float32 or
+    wider. So the step needs no wide copy of 16- or 8-bit state.
+
+    Examples:
+        >>> def average(slots: optx.Slots, g: jax.Array) -> jax.Array:
+        ...     slots.mu = 0.9 * slots.mu + 0.1 * g
+        ...     return slots["mu"]
     """
 
     _stored: Stored
     _values: dict[str, Array]
     _key: Array | None  # None when every slot is wide
-    _is_open: Array | None  # under a guard, whether this step counts
+    _stays_finite: bool  # whether an overflow is stored as the largest finite value
 
-    def __init__(self, stored: Stored, key: Array | None, is_open: Array | None) -> None:
+    def __init__(
+        self, stored: Stored, key: Array | None = None, stays_finite: bool = False
+    ) -> None:
         values = {name: decode(name, stored) for name in slot_names(stored)}
-        vars(self).update(_stored=dict(stored), _values=values, _key=key, _is_open=is_open)
+        vars(self).update(
+            _stored=dict(stored), _values=values, _key=key, _stays_finite=stays_finite
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -89,8 +99,11 @@ class Slots:
         value = self._checked(name, value)
         self._keep(name, value, encode(name, value, self._stored[name].dtype, self._key_for(name)))
 
-    __getattr__ = __getitem__
-    __setattr__ = __setitem__
+    def __getattr__(self, name: str) -> Array:
+        return self[name]
+
+    def __setattr__(self, name: str, value: Array) -> None:
+        self[name] = value
 
     def update_moment(
         self,
@@ -136,13 +149,11 @@ class Slots:
                 "the parameter, slots() must give a Python number or an array of that shape."
             )
         value = cast(value, old.dtype)
-        if self._is_open is None or not is_trainable(value):
+        if not self._stays_finite or not is_trainable(value):
             return value
         return clamp(value, largest(dtype if dtype == jnp.bfloat16 else old.dtype))
 
     def _keep(self, name: str, value: Array, new: Stored, for_zero: Array | None = None) -> None:
-        if self._is_open is not None:
-            new = {part: jnp.where(self._is_open, x, self._stored[part]) for part, x in new.items()}
         self._stored.update(new)
         read_back = decode(name, self._stored)
         if is_coded(name, self._stored):

@@ -1,0 +1,149 @@
+"""Tracing a function into one flat list of operations, and running such a list."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeAlias, TypeVar, cast
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from optx._core.backend.dispatch import WAIT
+from optx._core.config.arguments import is_traced
+
+T = TypeVar("T")
+Atom: TypeAlias = Var | Literal
+# A jitted function whose name starts so stays one operation, which later passes know by that name.
+_MARKED = "optx_"
+
+
+class Program(NamedTuple):
+    inputs: list[Var]
+    constants: dict[Var, Array]
+    eqns: list[JaxprEqn]
+    outputs: list[Atom]
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, and not run as they come."""
+    return is_traced(lax.neg(np.int32(0)))
+
+
+class Traced(Generic[T]):
+    """What `function()` computes, less all that its result does not need."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        def traced_leaves() -> list[Array]:
+            leaves, self._structure = jax.tree.flatten(function())
+            self._static = [None if is_traced(x) else x for x in leaves]
+            return list(filter(is_traced, leaves))
+
+        closed = jax.make_jaxpr(traced_leaves)()
+        self.jaxpr = ClosedJaxpr(dce_jaxpr(closed.jaxpr, True)[0], closed.consts)
+
+    def result(self, outputs: Iterable[Array]) -> T:
+        arrays = iter(outputs)
+        leaves = (next(arrays) if x is None else x for x in self._static)
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def flatten(closed: ClosedJaxpr, platform: str, waits: bool) -> Program:
+    """The operations that `platform` runs, with calls inlined and each scalar computed once.
+
+    Without `waits`, no leaf is made to wait for another.
+    """
+    constants: dict[Var, Array] = {}
+    eqns: list[JaxprEqn] = []
+    scalars: dict[Hashable, list[Var]] = {}
+
+    def emit(eqn: JaxprEqn, operands: list[Atom]) -> list[Var]:
+        results = [Var(var.aval) for var in eqn.outvars]
+        is_scalar = not any(map(is_array, results)) and not any(map(is_array, operands))
+        if is_scalar and not eqn.effects and eqn.primitive.name != "copy":
+            earlier = scalars.setdefault(signature(eqn, operands), results)
+            if earlier is not results:
+                return earlier
+        eqns.append(eqn.replace(operands, results))
+        return results
+
+    def inline(closed: ClosedJaxpr, operands: Sequence[Atom]) -> list[Atom]:
+        jaxpr: Jaxpr = closed.jaxpr
+        atoms: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
+        for var, value in zip(jaxpr.constvars, closed.consts):
+            atoms[var] = constant = Var(var.aval)
+            constants[constant] = value
+        for eqn in jaxpr.eqns:
+            inputs = [x if isinstance(x, Literal) else atoms[x] for x in eqn.invars]
+            results: Sequence[Atom]
+            if (body := _body(eqn, platform)) is not None:
+                results = inline(body, inputs[1:] if eqn.primitive.name == "cond" else inputs)
+            else:
+                results = emit(eqn, inputs) if waits or name_of(eqn) != WAIT else inputs[-1:]
+            atoms.update(zip(eqn.outvars, results))
+        return [x if isinstance(x, Literal) else atoms[x] for x in jaxpr.outvars]
+
+    inputs = [Var(var.aval) for var in closed.jaxpr.invars]
+    return Program(inputs, constants, eqns, inline(closed, inputs))
+
+
+def _body(eqn: JaxprEqn, platform: str) -> ClosedJaxpr | None:
+    """The jaxpr that can take the place of `eqn`, if there is one."""
+    params = eqn.params
+    if eqn.primitive.name == "jit" and not params["name"].startswith(_MARKED):
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        is_placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+        return None if is_placed else params["jaxpr"]
+    if choices := params.get("branches_platforms"):
+        fits = (names is None or platform in names for names in choices)
+        return next(itertools.compress(params["branches"], fits), None)
+    return None
+
+
+def bodies(closed: ClosedJaxpr, platform: str) -> frozenset[ClosedJaxpr]:
+    """The jaxprs that `platform` runs. Two platforms with the same ones run the same program."""
+    found, queue = {closed}, [closed]
+    while queue:
+        for eqn in queue.pop().jaxpr.eqns:
+            body = _body(eqn, platform)
+            inside = set(eqn.params.get("branches", ()) if body is None else [body]) - found
+            found |= inside
+            queue += inside
+    return frozenset(found)
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    return eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def is_array(atom: Atom) -> bool:
+    """Whether it has any axes."""
+    return bool(getattr(atom.aval, "shape", ()))
+
+
+def signature(eqn: JaxprEqn, operands: Iterable[Hashable | Literal]) -> Hashable:
+    """Equal for two operations that do the same to the same operands."""
+    keys = (
+        (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands
+    )
+    return eqn.primitive, eqn.ctx, *eqn.params.items(), *keys
+
+
+def read(values: dict[Var, Array], atom: Atom) -> Array:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Array]) -> list[Array]:
+    """Runs one operation again."""
+    source, params = eqn.source_info, eqn.primitive.get_bind_params(eqn.params)
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **params)
+    return results if eqn.primitive.multiple_results else [results]

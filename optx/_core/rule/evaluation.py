@@ -1,0 +1,50 @@
+"""Finds a rule's `eval_weights` from its state alone, which is all that `eval_params` is given.
+
+A state does not say which rule made it. So a rule with that hook is known by the names of its
+scalars, one of which is added to name the rule.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+
+from optx._core.numerics.dtypes import widen
+from optx._core.records import EvalWeights, Rank
+from optx._core.rule.hooks import RuleHooks
+from optx._core.rule.hyper import Hyper
+from optx._core.state import RuleState
+from optx._core.storage.slots import Slots, Stored
+
+# For the names of some scalars, the rule with those, by the module that defines it.
+_RULES: dict[frozenset[str], dict[str, type[RuleHooks]]] = {}
+
+
+def register(rule: type[RuleHooks]) -> None:
+    """Notes a new subclass of `Rule`, if it has weights to evaluate."""
+    owner = next(cls for cls in rule.__mro__ if "eval_weights" in vars(cls))
+    if owner is RuleHooks:
+        return
+    if not owner.__module__.startswith("optx."):  # the built-in rules' states are fixed
+        rule.initial_scalars = {**rule.initial_scalars, f"eval_weights_of_{owner.__name__}": 0.0}
+    _RULES.setdefault(frozenset(rule.initial_scalars), {})[owner.__module__] = owner
+
+
+def eval_weights(state: RuleState) -> EvalWeights | None:
+    rules = _RULES.get(frozenset(state.scalars), {})
+    marks = [name for name in state.scalars if name.startswith("eval_weights_of_")]
+    if len(rules) > 1 or (marks and not rules):
+        raise ValueError(
+            f"eval_params needs exactly one rule for the state with {list(state.scalars)}, but "
+            f"found {len(rules)} in {list(rules)}. Import that rule, and give it a name of its own."
+        )
+    if not rules:
+        return None
+    (rule,) = rules.values()
+    formula = functools.partial(_for_leaf, rule, state.scalars)
+    return EvalWeights(Rank.RULE, state.slots, formula)
+
+
+def _for_leaf(rule: type[RuleHooks], scalars: dict[str, Array], stored: Stored, p: Array) -> Array:
+    h = Hyper(**{name: jnp.ravel(x)[0] for name, x in scalars.items()})  # alike on every replica
+    return rule.eval_weights(widen(p), Slots(stored), h)
