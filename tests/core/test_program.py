@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import io_callback
 
 import optx
 from optx._core.chain import Inner, Wrapper
@@ -175,3 +176,61 @@ def test_a_rule_declares_its_weights_for_evaluation(state_dtype):
     for grad in (-1.0, np.nan, -2.0):
         params, state = tx.step([grad], params, state)
     assert_close(optx.eval_params(state, params), [2.0], 0.13)
+
+
+def link(update, init=lambda params: ()):
+    return optx.GradientTransformation(init, lambda g, state, params=None: update(g, state))
+
+
+def by_callback(grads, state):
+    return [jax.pure_callback(np.sign, g, g) for g in grads], state
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        RECIPE,
+        optx.chain(optax.add_noise(0.1, 0.5, key=0), optx.sgd(0.1)),
+        optx.chain(link(by_callback), optx.adamw(0.1, state_dtype="int8")),
+    ],
+    ids=["recipe", "keys", "callback"],
+)
+def test_empty_leaves_and_what_cannot_be_merged(tx):
+    params = random_tree(shapes=[(0,), *[(4, 16)] * 4])
+    args = params, params, tx.init(params)
+    assert_close(jax.jit(tx.step)(*args)[0], tx.step(*args)[0], 1e-3)
+
+
+def test_a_skipped_step_keeps_offloaded_state_that_is_also_the_update():
+    tx = optx.skip_nonfinite(optx.offload(link(lambda g, state: (state, g), jnp.zeros_like)))
+    state = jax.jit(tx.update)(jnp.ones(2), tx.init(jnp.ones(2)))[1]
+    later = jax.jit(tx.update)(jnp.full(2, jnp.nan), state)[1]
+    assert_same_bits(*(x["skip_nonfinite"].inner for x in (later, state)))
+
+
+def test_a_replica_that_skips_still_sends_what_its_link_computed():
+    def update(g, count):
+        count += 1
+        return g / jax.lax.psum(count, "i"), count
+
+    tx = optx.skip_nonfinite(link(update, lambda params: jnp.zeros(2, int)))
+    step = jax.jit(jax.vmap(tx.update, (0, None), axis_name="i"))
+    assert_close(
+        step(jnp.array([[1, 1], [np.nan, 1]]), tx.init(jnp.ones(2)))[0][0], np.full(2, 0.5)
+    )
+
+
+def test_links_with_side_effects():
+    def count(g, ref):
+        ref[...] += 1
+        return g, ref
+
+    def send(g, state):
+        io_callback(seen.append, None, g)
+        return g, state
+
+    ref, seen = jax.new_ref(jnp.zeros(2)), []
+    jax.jit(lambda g, ref: link(count).update(g, ref)[0])(jnp.ones(2), ref)
+    jax.jit(jax.vmap(lambda g: link(send).update(g, ())[0]))(jnp.ones((3, 2)))
+    jax.effects_barrier()
+    assert ref[...].tolist() == [1, 1] and len(seen) == 3

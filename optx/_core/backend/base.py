@@ -58,7 +58,7 @@ def hold(gate: Array | bool, new: Array, old: Array | None) -> Array:
     `program/skips.py` may move this select up to anything computed since `gate`. So pass a copy of
     the condition that was made just before the work that it decides on.
     """
-    if new is old:
+    if new is old or 0 in jnp.shape(new):
         return new
     if is_traced(gate):
         return optx_hold(gate, new, old)
@@ -95,7 +95,10 @@ def one_pass_norm(arrays: list[Array], total: Total, batch: int = 1) -> Norm:
     # Were they known, XLA could take the factors out of the squares, where they would overflow.
     factors = lax.optimization_barrier(tuple(np.array([far, 1 / far], dtype)))
     parts = [_sums_at_three_scales(xs, factors) for xs in _batches(arrays, batch)]
-    plain, raised, lowered = (total([part[i] for part in parts]) for i in range(3))
+    return from_three_scales(*(total([part[i] for part in parts]) for i in range(3)))
+
+
+def from_three_scales(plain: Array, raised: Array, lowered: Array) -> Norm:
     rescale = rescale_for(plain)
     chosen = jnp.where(rescale > 1, raised, jnp.where(rescale < 1, lowered, plain))
     return Norm(jnp.sqrt(chosen), rescale)

@@ -24,13 +24,19 @@ T = TypeVar("T")
 BACKENDS = (cpu.CPU, GPU, TPU)
 _OTHERS = Backend(())
 PLATFORMS = (*(name for backend in BACKENDS for name in backend.platforms), "default")
+NATIVE = "native"  # a CPU, as `fused` arranges a step for it
 WAIT = "optx_wait"
 
 
-def dispatch(job: Callable[[Backend], Callable[..., T]], *args: object) -> T:
+def dispatch(
+    job: Callable[[Backend], Callable[..., T]],
+    *args: object,
+    native: Callable[..., object] | None = None,
+) -> T:
     """Calls `job(backend)(*args)`. Each distinct function is traced, and only one is compiled."""
     bind = functools.cache(lambda function: functools.partial(function, *args))
     by_platform = {name: bind(job(backend)) for backend in BACKENDS for name in backend.platforms}
+    by_platform[NATIVE] = by_platform["cpu"] if native is None else bind(native)
     default = bind(job(_OTHERS))
     others = {name: function for name, function in by_platform.items() if function is not default}
     return lax.platform_dependent(**others, default=default)
@@ -42,7 +48,8 @@ def cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[],
         return branch(condition, then, otherwise)
     if is_explicit(otherwise()):  # where JAX cannot `vmap` a conditional
         return select(condition, then, otherwise)
-    return dispatch(lambda backend: backend.cond, condition, then, otherwise)
+    chosen: Callable[[Backend], Callable[..., T]] = operator.attrgetter("cond")
+    return dispatch(chosen, condition, then, otherwise, native=select)
 
 
 def joint_norm(arrays: list[Array], total: Total, batch: int, job: str = "norm") -> Norm:

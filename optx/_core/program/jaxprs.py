@@ -13,7 +13,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from optx._core.backend.dispatch import WAIT
-from optx._core.config.arguments import is_traced
+from optx._core.config.arguments import Tree, is_traced
+from optx._core.tree.paths import is_none
 
 T = TypeVar("T")
 Atom: TypeAlias = Var | Literal
@@ -34,21 +35,40 @@ def is_staging() -> bool:
 
 
 class Traced(Generic[T]):
-    """What `function()` computes, less all that its result does not need."""
+    """What `function()` computes, less all that its result does not need.
+
+    `jaxpr` takes as `args` the arrays that the function closes over.
+    """
 
     def __init__(self, function: Callable[[], T]) -> None:
         def traced_leaves() -> list[Array]:
-            leaves, self._structure = jax.tree.flatten(function())
-            self._static = [None if is_traced(x) else x for x in leaves]
-            return list(filter(is_traced, leaves))
+            leaves, self._structure = jax.tree.flatten(function(), is_none)
+            self._static = {
+                i: x for i, x in enumerate(leaves) if not is_traced(x) or isinstance(x, jax.Ref)
+            }
+            return [x for i, x in enumerate(leaves) if i not in self._static]
 
         closed = jax.make_jaxpr(traced_leaves)()
-        self.jaxpr = ClosedJaxpr(dce_jaxpr(closed.jaxpr, True)[0], closed.consts)
+        jaxpr, is_used = dce_jaxpr(
+            closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars), True
+        )
+        self.jaxpr = ClosedJaxpr(jaxpr, [])
+        self.args = list(itertools.compress(closed.consts, is_used))
 
     def result(self, outputs: Iterable[Array]) -> T:
-        arrays = iter(outputs)
-        leaves = (next(arrays) if x is None else x for x in self._static)
+        arrays, count = iter(outputs), len(self._static) + len(self.jaxpr.out_avals)
+        leaves = (self._static[i] if i in self._static else next(arrays) for i in range(count))
         return jax.tree.unflatten(self._structure, leaves)
+
+    def pairs(self, old: Tree) -> dict[int, int]:
+        """For outputs that have a counterpart in `old`, where that is among `args`."""
+        leaves, position = (
+            jax.tree.leaves(old, is_none),
+            {id(x): j for j, x in enumerate(self.args)},
+        )
+        olds = (x for i, x in enumerate(leaves) if i not in self._static)
+        outputs = range(len(self.jaxpr.out_avals))
+        return {i: position[id(x)] for i, x in zip(outputs, olds) if id(x) in position}
 
 
 def flatten(closed: ClosedJaxpr, platform: str, waits: bool) -> Program:
@@ -60,9 +80,13 @@ def flatten(closed: ClosedJaxpr, platform: str, waits: bool) -> Program:
     eqns: list[JaxprEqn] = []
     scalars: dict[Hashable, list[Var]] = {}
 
-    def emit(eqn: JaxprEqn, operands: list[Atom]) -> list[Var]:
+    def emit(eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
         results = [Var(var.aval) for var in eqn.outvars]
         is_scalar = not any(map(is_array, results)) and not any(map(is_array, operands))
+        if is_scalar and eqn.primitive.name == "convert_element_type":
+            (x,), kind = operands, type_of(results[0])
+            if isinstance(x, Literal) and x.aval == kind.update(weak_type=True) != kind:
+                return [Literal(np.asarray(x.val, kind.dtype), kind)]  # a constant stays one
         if is_scalar and not eqn.effects and eqn.primitive.name != "copy":
             earlier = scalars.setdefault(signature(eqn, operands), results)
             if earlier is not results:
@@ -113,6 +137,23 @@ def bodies(closed: ClosedJaxpr, platform: str) -> frozenset[ClosedJaxpr]:
             found |= inside
             queue += inside
     return frozenset(found)
+
+
+def without(program: Program, eqns: list[JaxprEqn]) -> Program:
+    """`program` less some operations, each of which gives its last operand back."""
+    dropped, same = set(map(id, eqns)), dict[Var, Atom]()
+
+    def current(atom: Atom) -> Atom:
+        return same.get(atom, atom) if isinstance(atom, Var) else atom
+
+    kept = []
+    for eqn in program.eqns:
+        operands = [*map(current, eqn.invars)]
+        if id(eqn) in dropped:
+            same[eqn.outvars[0]] = operands[-1]
+        else:
+            kept.append(eqn if operands == eqn.invars else eqn.replace(operands))
+    return program._replace(eqns=kept, outputs=[*map(current, program.outputs)])
 
 
 def name_of(eqn: JaxprEqn) -> str:

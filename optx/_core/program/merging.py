@@ -9,6 +9,7 @@
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +17,7 @@ from contextlib import AbstractContextManager, nullcontext
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from optx._core.backend.sharding import is_on_host, is_placed_by_compiler
 from optx._core.norm import NORM
@@ -38,7 +39,7 @@ def run_merged(
     for leaf in leaves:
         alike[leaf].append(leaf)
     uses = collections.Counter(x for leaf in leaves for x in leaf.inputs if _is_number(x))
-    in_vector = {}
+    in_vector: dict[Var, Array] = {}
     for shared in _by_type(var for var, count in uses.items() if count > 1):
         with _on_mesh_of(shared[0]):
             # A vector of one element would count as a scalar.
@@ -46,12 +47,12 @@ def run_merged(
             in_vector.update(zip(shared, jnp.unstack(vector)))
             values.update(zip(shared, lax.optimization_barrier(_unstack(vector))))  # for the rest
 
-    others = []
+    others, can_stack = [], functools.cache(lambda leaf: _can_stack(alike[leaf], values))
     for leaf in leaves:
         size = max(_size(var) for var in (*leaf.inputs, *leaf.outputs))
         if any(is_on_host(values[var]) for var in leaf.inputs):
             others.append(leaf)
-        elif size < _TINY and _reduces(leaf) and _can_stack(alike[leaf], values):
+        elif size < _TINY and _reduces(leaf) and can_stack(leaf):
             if leaf is alike[leaf][0]:
                 with _on_mesh_of(leaf.outputs[0]):
                     _run_stacked(alike[leaf], values, call(leaf))
@@ -71,7 +72,7 @@ def _size(var: Var) -> float:
 
 def _is_number(var: Var) -> bool:
     is_scalar = isinstance(var.aval, jax.core.ShapedArray) and not is_array(var)
-    return is_scalar and jnp.isdtype(type_of(var).dtype, ("bool", "numeric"))
+    return is_scalar and not jax.dtypes.issubdtype(type_of(var).dtype, jax.dtypes.extended)
 
 
 def _reduces(leaf: LeafFunction) -> bool:
@@ -81,7 +82,16 @@ def _reduces(leaf: LeafFunction) -> bool:
 def _can_stack(group: list[LeafFunction], values: dict[Var, Array]) -> bool:
     arrays = [values[var] for var in group[0].inputs if is_array(var)]
     is_worth_it = len(group) >= _FEWEST_STACKED and len(group[0].eqns) >= _SHORTEST_STACKED
-    return is_worth_it and not any(map(is_placed_by_compiler, arrays))
+    return (
+        is_worth_it and _is_batchable(group[0].eqns) and not any(map(is_placed_by_compiler, arrays))
+    )
+
+
+def _is_batchable(eqns: list[JaxprEqn]) -> bool:
+    """A callback or a custom call in a user's link may have no rule for `vmap`."""
+    inside = (jaxpr for eqn in eqns for jaxpr in jaxprs_in_params(eqn.params))
+    is_plain = not any(eqn.primitive.name.endswith(("callback", "ffi_call")) for eqn in eqns)
+    return is_plain and all(_is_batchable(jaxpr.eqns) for jaxpr in inside)
 
 
 def _on_mesh_of(var: Var) -> AbstractContextManager[object]:

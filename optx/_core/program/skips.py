@@ -47,6 +47,7 @@ class _Selects:
     def __init__(self, eqns: list[JaxprEqn]) -> None:
         self.after: dict[int, list[JaxprEqn]] = collections.defaultdict(list)
         self._eqns = eqns
+        self._effects = [i for i, eqn in enumerate(eqns) if eqn.effects]
         self._position: dict[Var, int] = {}
         self._replaced: dict[Var, Atom] = {}
         # For a value: a condition, and the earlier value that it equals unless that holds.
@@ -76,14 +77,25 @@ class _Selects:
             if source is old:
                 self._replaced[held] = new
                 return
-            # The gate is a copy made as its link starts, so what comes later is the link's own.
-            earliest = max(self._position_of(gate, position), self._position_of(old, -1))
-            fits = isinstance(source, Var) and source.aval == held.aval
-            if isinstance(source, Var) and fits and self._position_of(source, -1) > earliest:
+            if isinstance(source, Var) and self._may_move(source, hold, position):
                 self._replaced[held], held = new, Var(source.aval)
                 self._replaced[source], new, position = held, source, self._position[source]
         self._position[held], self._otherwise[held] = position, (gate, old)
         self.after[position].append(hold.replace([gate, new, *olds], [held]))
+
+    def _may_move(self, source: Var, hold: JaxprEqn, position: int) -> bool:
+        """Whether every use of `source` counts only if the step does."""
+        (gate, _, *olds), start = map(self.current, hold.invars), self._position_of(source, -1)
+        # The gate is a copy made as its link starts, so what comes later is the link's own.
+        earliest = max(
+            [self._position_of(gate, position), *(self._position_of(x, -1) for x in olds)]
+        )
+        if start <= earliest or source.aval != hold.outvars[0].aval:
+            return False
+        # A collective sends it to replicas whose steps may count, and fetched state goes back.
+        effects = (self._eqns[i] for i in self._effects if start < i < position)
+        is_sent = any(name_of(x) != "cond" or not self._implies(x.invars[0], gate) for x in effects)
+        return not is_sent and name_of(self._eqns[start]) != "device_put"
 
     def _if_skipped(self, value: Atom | None, gate: Atom) -> Atom | None:
         """The earliest value that `value` is known to equal when `gate` is false."""

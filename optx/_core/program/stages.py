@@ -50,9 +50,10 @@ class Stage(NamedTuple):
     leaves: list[LeafFunction]
 
 
-def split(program: Program) -> list[Stage]:
+def split(program: Program, for_tree: tuple[str, ...] = ()) -> list[Stage]:
+    """Operations with the names `for_tree` are the tree's, even if they take one leaf."""
     eqns = program.eqns
-    leaf_of = _leaves(eqns)
+    leaf_of = _leaves(eqns, ("cond", *for_tree))
     maker = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
     sources = [[maker[x] for x in eqn.invars if isinstance(x, Var) and x in maker] for eqn in eqns]
     stage_of = _stage_numbers(eqns, sources, leaf_of)
@@ -78,7 +79,7 @@ def split(program: Program) -> list[Stage]:
     return stages
 
 
-def _leaves(eqns: list[JaxprEqn]) -> list[Var | None]:
+def _leaves(eqns: list[JaxprEqn], for_tree: tuple[str, ...]) -> list[Var | None]:
     """For each operation, an array that stands for its leaf, or None if it is the tree's."""
     parent: dict[Var, Var] = {}
 
@@ -98,7 +99,7 @@ def _leaves(eqns: list[JaxprEqn]) -> list[Var | None]:
     leaves = [set(map(find, group)) for group in arrays]
     return [
         found.pop()
-        if len(found) == 1 and not eqn.effects and eqn.primitive.name != "cond"
+        if len(found) == 1 and not eqn.effects and name_of(eqn) not in for_tree
         else None
         for eqn, found in zip(eqns, leaves)
     ]
