@@ -18,6 +18,7 @@ nav:
   - Averaging: averaging.md
   - Long runs: long-runs.md
   - Devices: devices.md
+  - A native loop on a CPU: fused.md
   - Checkpoints: checkpoints.md
   - Performance: performance.md
   - Troubleshooting: troubleshooting.md

@@ -1,6 +1,6 @@
 """The entrants in a timing: optx, Optax and torch, each at its best.
 
-torch uses its fused AdamW, with the clip folded into it, and `foreach` for the rest.
+torch uses its fused SGD or AdamW, with the clip folded into it, and `foreach` for the rest.
 """
 
 import functools
@@ -16,10 +16,13 @@ from benchmarks.recipes import EMA_DECAY, SYNC_PERIOD, Jax, schedule
 class Torch:
     scratch = first_call = None
 
-    def __init__(self, params, clip=False, averages=False, guarded=False):
+    def __init__(self, params, clip=False, averages=False, guarded=False, momentum=None):
         self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
         self.params = self._tensors(params)
-        self.optimizer = torch.optim.AdamW(self.params, weight_decay=0.1, fused=True)
+        if momentum is None:
+            self.optimizer = torch.optim.AdamW(self.params, weight_decay=0.1, fused=True)
+        else:
+            self.optimizer = torch.optim.SGD(self.params, momentum=momentum, fused=True)
         self.clip, self.averages, self.guarded, self.count = clip, averages, guarded, 0
         self.rates = np.asarray(schedule(optx)(np.arange(10_000))).tolist()
         self.slow = self._tensors(params) if averages else None

@@ -31,11 +31,12 @@ def recipe(guarded):
 class Jax:
     """Runs `tx` through `update` and `apply_updates`, or through `step`."""
 
-    def __init__(self, tx, params, through="update", jit=True, gradient=None):
+    def __init__(self, tx, params, through="update", jit=True, gradient=None, donate=True):
         self.tx, self.through = tx, through
         self.carry = self.start(jax.tree.map(jnp.copy, params))
         self.gradient = gradient or (lambda params, grads: grads)
-        self.function = jax.jit(self._advance, donate_argnums=1) if jit else self._advance
+        donated = (1,) if donate else ()
+        self.function = jax.jit(self._advance, donate_argnums=donated) if jit else self._advance
         self.scratch = self.first_call = None
 
     def start(self, params):

@@ -161,6 +161,52 @@ def core():
     print(f"\nIn-place streaming moved {np.median(bandwidths) / 1e9:.0f} GB/s.")
 
 
+def with_fused(field, *others):
+    """Those of `field` that are named, and optx's once more through `fused`."""
+    tx = optx.fused(field["optx step"].args[0])
+    ours = {f"fused {x}": functools.partial(Jax, tx, through=x) for x in ("step", "update")}
+    return {name: (ours | field)[name] for name in ("fused step", *others) if name in ours | field}
+
+
+def fused():
+    params, grads = problem(trees.gpt())
+    sgd = entrants(*(x.sgd(schedule(x), 0.9) for x in (optx, optax)), {"momentum": 0.9})
+    works = {"SGD with momentum": (sgd, 5)} | without(WORK, "recipe")
+    for title, (field, passes) in works.items():
+        field = with_fused(field, "optx step", "Optax", "torch")
+        check_agreement(field)
+        compare(title, field, params, grads, passes)
+
+
+def fused_elsewhere():
+    """Where there is less to gain."""
+    field = with_fused(WORK["clip + AdamW"][0], "optx step", "Optax")
+    updates = without(with_fused(WORK["clip + AdamW"][0], "fused update", "Optax"), "fused step")
+    compare("clip + AdamW, through update", updates, *problem(trees.gpt()))
+    compare("clip + AdamW, not donated", field, *problem(trees.gpt()), donate=False)
+    compare("clip + AdamW, 1,000 leaves", field, *problem(trees.small_leaves(1000)))
+    scanned = {
+        name: functools.partial(Scanned, x.args[0], **x.keywords) for name, x in field.items()
+    }
+    compare(
+        "clip + AdamW, 1,000 steps of an MLP", scanned, *problem([(64, 64), (64,)] * 6), calls=1
+    )
+    params = transformer.init_params(0, 16_384, width=384, layers=12, context=1024)
+    batch = jnp.asarray(np.random.default_rng(0).integers(16_384, size=(1, 129)))
+    gradient = jax.grad(transformer.loss)
+    compare(
+        "clip + AdamW, whole step, 128 tokens", field, params, batch, calls=1, gradient=gradient
+    )
+
+
+class Scanned(Jax):
+    """A thousand steps in one `lax.scan`."""
+
+    def advance(self, grads, *carry):
+        step = functools.partial(Jax.advance, self, grads)
+        return jax.lax.scan(lambda carry, _: (step(*carry), None), carry, length=1000)[0]
+
+
 def family():
     params, grads = problem(trees.gpt())
     names = "sgd adam rmsprop adagrad radam lamb lars lion adafactor muon schedule_free_adamw"
@@ -258,7 +304,19 @@ def eager():
 
 SECTIONS = {
     f.__name__: f
-    for f in (core, family, precision, shapes, leaves, many_leaves, devices, training, eager)
+    for f in (
+        core,
+        fused,
+        fused_elsewhere,
+        family,
+        precision,
+        shapes,
+        leaves,
+        many_leaves,
+        devices,
+        training,
+        eager,
+    )
 }
 
 

@@ -46,6 +46,7 @@ tx = optx.chain(
     optx.lookahead(sync_period=7, slow_step_size=0.5),
     optx.ema(0.99, debias=True),
 )
+tx = optx.fused(tx)  # on a CPU with a C++ compiler, the whole step becomes one loop
 params = [
     {"w": jnp.asarray(rng.normal(0, (2 / m) ** 0.5, (m, n))), "b": jnp.zeros(n)}
     for m, n in itertools.pairwise([64, 128, 128, 10])

@@ -75,6 +75,7 @@ from optx._schedules import (
 )
 from optx._wrappers.accumulate import accumulate
 from optx._wrappers.ema import ema
+from optx._wrappers.fused import fused
 from optx._wrappers.guards import loss_scale, skip_nonfinite
 from optx._wrappers.inject import inject_hyperparams
 from optx._wrappers.lookahead import lookahead
@@ -126,6 +127,7 @@ __all__ = [
     "eval_params",
     "exponential_decay",
     "freeze",
+    "fused",
     "get_learning_rate",
     "global_norm",
     "identity",

@@ -36,6 +36,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Workers and later runs share what is compiled. `--cache-clear` starts afresh."""
     if hasattr(config, "cache"):
+        os.environ["OPTX_CACHE_DIR"] = str(config.cache.mkdir("loops"))
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.monitoring.register_event_duration_secs_listener(_count_compilation)

@@ -16,6 +16,7 @@ from optx._core.records import is_record, nested_states
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, is_array, is_trainable, mask_leaves
 from optx._inspect.abstract import abstract_state
+from optx._native import report
 
 _NAMES_SHOWN = 3
 _LONGEST_NAME = 48
@@ -95,7 +96,12 @@ def summary(tx: Any, params: Tree) -> Summary:
         f"{count:,} parameters in {leaves} ({_bytes(_size(shapes))}); "
         f"state {_bytes(_size(state))}, {_size(state) / max(count, 1):.2f} bytes a parameter"
     )
-    return Summary(list(_rows(whole._sequential, state, layout, shapes, 0)), heading)
+    rows = list(_rows(whole._sequential, state, layout, shapes, 0))
+    if whole._stepper is not whole:
+        roles = report.roles(whole, layout, shapes, state)
+        described = (_describe(role, layout, chosen) for role, chosen in roles.items())
+        rows.append(_Row(0, "fused", "", [*filter(None, described)], None))
+    return Summary(rows, heading)
 
 
 def _rows(

@@ -1,0 +1,104 @@
+"""Compiles C++ with the system's compiler, and keeps the results in the user's cache folder."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import pathlib
+import shlex
+import subprocess
+import tempfile
+
+import jax
+import jaxlib
+
+TARGET = "optx_fused"  # the driver's name in a compiled step
+
+_HERE = pathlib.Path(__file__).parent
+_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w")
+# No fast-math: these change neither a result nor the order of any arithmetic.
+_LOOP_FLAGS = (
+    *("-O2", "-funroll-loops", "-march=native", "-fopenmp-simd", "-fwrapv"),
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
+)
+
+
+class BuildError(Exception):
+    """There is no compiler, or it failed."""
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    """Builds the driver if need be, and tells XLA of it."""
+    library = _library((_HERE / "driver.cc").read_text(), ("-O1", f"-I{jax.ffi.include_dir()}"))
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.optx_run), platform="cpu")
+    return library
+
+
+@functools.cache
+def load_loop(source: str) -> str:
+    """Builds a loop if need be, and returns the name by which the driver knows it."""
+    name = _digest(source.encode())
+    widest = ["-mprefer-vector-width=512"] if b"__AVX512F__" in identify(compiler()) else []
+    loop = _library(source, (*_LOOP_FLAGS, *widest)).optx_loop
+    driver().optx_add_loop(name.encode(), loop)
+    return name
+
+
+def compiler() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CXX") or "c++"))
+
+
+@functools.cache
+def identify(command: tuple[str, ...]) -> bytes:
+    """The compiler's predefined macros, which name its version and this processor's features."""
+    return _run([*command, "-march=native", "-dM", "-E", "-x", "c++", "-"], "")
+
+
+def _library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+    command, header = compiler(), (_HERE / "loop.h").read_text()
+    inputs = source, header, command, _FLAGS, flags, identify(command), jaxlib.__version__
+    key = _digest(repr(inputs).encode())
+    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = pathlib.Path(os.environ.get("OPTX_CACHE_DIR") or f"{users}/optx")
+    # Loading a file that was cut off would crash the process, so each is named for its contents.
+    with contextlib.suppress(OSError):
+        for file in cache.glob(f"{key}-*.so"):
+            if file.stem == f"{key}-{_digest(file.read_bytes())}":
+                return ctypes.CDLL(str(file))
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            built = pathlib.Path(scratch, f"{key}.so")
+            options = *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-", "-o", str(built)
+            _run([*command, *options], source)
+            with contextlib.suppress(OSError):  # without a cache, the next process builds again
+                return ctypes.CDLL(str(_store(built.read_bytes(), cache, key)))
+            return ctypes.CDLL(str(built))
+    except OSError as error:
+        raise BuildError(f"the build could not be loaded: {error}") from None
+
+
+def _store(contents: bytes, cache: pathlib.Path, key: str) -> pathlib.Path:
+    cache.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=cache, delete=False) as file:
+        file.write(contents)
+    return pathlib.Path(file.name).replace(cache / f"{key}-{_digest(contents)}.so")  # atomically
+
+
+def _run(command: list[str], source: str) -> bytes:
+    try:
+        return subprocess.run(
+            command, input=source.encode(), capture_output=True, check=True
+        ).stdout
+    except OSError:
+        raise BuildError(
+            f"there is no C++ compiler {command[0]!r}. Install one, or name it in CXX"
+        ) from None
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").strip()[:500]
+        raise BuildError(f"{command[0]} failed with status {error.returncode}: {said}") from None
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

@@ -1,0 +1,111 @@
+"""A whole step as one JAX primitive, which is native only if it reaches a CPU's compiler as it is.
+
+A custom call has no derivative, cannot be exported, and would gather sharded operands. Whether any
+of that is coming is not known while the step is traced. So `grad` and `vmap` replace this primitive
+by the ordinary step, and so does lowering for anything but one CPU device.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from optx._core.config.arguments import Tree
+from optx._core.program.jaxprs import Traced, is_staging
+from optx._core.program.run import on_any_platform
+from optx._native import build
+from optx._native.plan import Pairs
+from optx._native.runner import NativeRunner, warn_once
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    jaxpr: ClosedJaxpr
+    pairs: Pairs
+
+    def ordinary(self, *args: Array) -> list[Array]:
+        return on_any_platform(self.jaxpr, args)
+
+    def native(self, *args: Array) -> list[Array]:
+        try:
+            build.driver()
+            return NativeRunner(self.pairs)(self.jaxpr, *args)
+        except build.BuildError as error:
+            warn_once(str(error))
+            return self.ordinary(*args)
+
+
+def natively(function: Callable[[], T], old: Tree) -> T:
+    """`function()`, whose arrays take the places of those in `old`, with native loops if it can."""
+    if not is_staging():
+        return function()
+    traced = Traced(function)
+    step = Step(traced.jaxpr, traced.pairs(old))
+    if obstacle(traced.jaxpr):
+        return traced.result(step.ordinary(*traced.args))
+    return traced.result(fused_p.bind(*traced.args, step=step))
+
+
+def obstacle(jaxpr: ClosedJaxpr) -> str | None:
+    """What keeps a whole step from running natively."""
+    if jaxpr.effects:
+        return "it has a collective, a callback or another effect"
+    for x in (*jaxpr.in_avals, *jaxpr.out_avals):
+        if not isinstance(x, ShapedArray) or not x.sharding.mesh.empty:
+            return "it is on a mesh"
+        if x.memory_space != jax.memory.Space.Device:
+            return "its state is offloaded"
+    return None
+
+
+def _lower(context: mlir.LoweringRuleContext, *args: Tree, step: Step) -> Tree:
+    module = context.module_context
+    is_native = (
+        tuple(module.platforms) == ("cpu",)
+        and getattr(module.axis_context, "num_devices", None) == 1
+        and not module.lowering_parameters.for_export
+    )
+    return mlir.lower_fun(step.native if is_native else step.ordinary)(context, *args)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Tree], *, step: Step) -> tuple[Tree, Tree]:
+    moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+    def of_moving(values: dict[int, Array]) -> list[Array]:
+        return step.ordinary(*(values.get(i, x) for i, x in enumerate(primals)))
+
+    results, slopes = jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in slopes]
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> tuple[Tree, Tree]:
+    """Results that depend on nothing batched, such as counters, must come back unbatched."""
+    is_batched: list[bool] = []
+    note = jax.custom_batching.custom_vmap(lambda results: results)
+
+    @note.def_vmap
+    def _(size: int, batched: list[list[bool]], results: list[Array]) -> tuple[Tree, Tree]:
+        is_batched[:] = batched[0]
+        return results, batched[0]
+
+    results = jax.vmap(lambda *args: note(step.ordinary(*args)), tuple(axes))(*args)
+    flags = is_batched or [False] * len(results)
+    return [x if flag else x[0] for x, flag in zip(results, flags)], [
+        0 if x else None for x in flags
+    ]
+
+
+fused_p = Primitive("optx_fused")
+fused_p.multiple_results = True
+fused_p.def_impl(lambda *args, step: step.ordinary(*args))
+fused_p.def_abstract_eval(lambda *args, step: step.jaxpr.out_avals)
+mlir.register_lowering(fused_p, _lower)
+ad.primitive_jvps[fused_p] = _jvp
+batching.primitive_batchers[fused_p] = _batch

@@ -1,0 +1,65 @@
+"""Builds are cached, and a cache that is damaged or unusable does no harm."""
+
+import concurrent.futures
+import subprocess
+import sys
+
+import pytest
+
+from optx._native import build
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPTX_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def answer(number=42):
+    return build._library(f'extern "C" int answer() {{ return {number}; }}', ()).answer()
+
+
+def test_a_second_use_builds_nothing_and_another_source_does(cache):
+    assert answer() == 42
+    (file,) = cache.iterdir()
+    before = file.stat().st_ino
+    assert answer() == 42 and file.stat().st_ino == before
+    assert answer(7) == 7 and len(list(cache.iterdir())) == 2
+
+
+def test_a_file_that_was_cut_off_is_built_again(cache, tmp_path, monkeypatch):
+    answer()
+    (file,), other = cache.iterdir(), tmp_path / "other"
+    other.mkdir()
+    (other / file.name).write_bytes(file.read_bytes()[:2000])
+    monkeypatch.setenv("OPTX_CACHE_DIR", str(other))
+    assert answer() == 42
+    assert (other / file.name).read_bytes() == file.read_bytes()
+
+
+def test_a_folder_that_cannot_be_written(cache):
+    cache.touch()  # a file in its place stops root too
+    assert answer() == 42
+
+
+def test_builds_at_the_same_time(cache):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, [42] * 4)) == [42] * 4
+    assert len(list(cache.iterdir())) == 1
+
+
+PROGRAM = """
+import hashlib, os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+import jax, numpy as np, optx
+tx = optx.fused(optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(0.1)))
+params = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+print(hashlib.sha256(np.asarray(jax.jit(tx.step)(params, params, tx.init(params))[0])).hexdigest())
+"""
+
+
+@pytest.mark.full  # test_many_leaves_and_chunks_in_place runs on several threads
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")
+def test_the_number_of_threads_changes_no_bit():
+    runs = {subprocess.check_output([sys.executable, "-c", PROGRAM, n]) for n in ("1", "64")}
+    assert len(runs) == 1
