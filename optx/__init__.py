@@ -52,6 +52,7 @@ from optx._rules.muon import muon
 from optx._rules.prodigy import prodigy
 from optx._rules.radam import radam
 from optx._rules.rmsprop import adagrad, rmsprop
+from optx._rules.routes import MatrixAxes
 from optx._rules.schedule_free import schedule_free_adamw
 from optx._rules.sgd import momentum, sgd, trace
 from optx._rules.soap import soap
@@ -95,6 +96,7 @@ __all__ = [
     "GradientTransformation",
     "GradientTransformationExtraArgs",
     "Hyper",
+    "MatrixAxes",
     "OptState",
     "Params",
     "Rule",

@@ -39,7 +39,7 @@ from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._core.rule.hooks import Matrices
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
-from optx._rules.routes import Route, Shape, route_for, scanned_layers
+from optx._rules.routes import Route, Shape, has_outputs_first, route_for, scanned_layers
 
 
 def _check_ns_dtype(label: str, value: object) -> str | None:
@@ -83,13 +83,15 @@ class muon(Rule):
             `"auto"`, the default, is Muon for 2-D leaves and AdamW for the rest. `"adamw"` or
             `None` is AdamW. `"muon"` takes the last axis as the outputs and all others as the
             inputs, which suits a convolution kernel. `"stacked"` does so for each layer along the
-            first axis. Optax's `MuonDimensionNumbers` names the axes outright.
+            first axis. `MatrixAxes`, or Optax's `MuonDimensionNumbers`, names the axes outright,
+            as Equinox's weights need.
         consistent_rms: If given, the step's root mean square per unit of rate; 0.2 is AdamW's.
         state_dtype: `"bfloat16"` or `"int8"` stores the moments in less than float32.
         ns_dtype: The dtype of the iteration. By default the fastest that is about as exact as the
             platform's float32 products: float32 on a CPU, float16 on a GPU, bfloat16 on a TPU.
         normalize_neurons: NorMuon (arXiv:2510.05491). Divides each output's part of `X` by the root
-            of its running mean square, whose decay is `beta`, and then restores the norm of `X`.
+            of its running mean square, and then restores the norm of `X`.
+        neuron_decay: The decay of that mean square. By default it is `beta`.
         cautious_decay: As in `adamw`, for both kinds of leaf.
         mesh: The devices over which to spread the matrices. Needed only if the arrays do not name
             them: when shardings come from `in_shardings` alone, outside `jax.set_mesh`.
@@ -128,9 +130,16 @@ class muon(Rule):
     normalize_neurons: Flag = False
     cautious_decay: Flag = False
     mesh: DeviceMesh = None
+    neuron_decay: Decay | None = None
 
     squares = ("nu", "nu_neuron")
     leaf_arguments: ClassVar = {"muon_weight_dimension_numbers": route_for}
+
+    def _validate(self) -> None:
+        if self.neuron_decay is not None and not self.normalize_neurons:
+            warnings.warn(
+                "muon: neuron_decay has no effect without normalize_neurons=True.", stacklevel=4
+            )
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
@@ -151,11 +160,15 @@ class muon(Rule):
         g = jnp.where(jnp.isinf(g), g, clamp(g, largest(g.dtype) / 4))
         h.m = first_moment(g, slots, h.beta, h.t, h.nesterov)
         table = newton_schulz.coefficients(h.ns_coeffs, h.ns_steps)
-        x, h.unit = jnp.vectorize(
+        precondition = jnp.vectorize(
             lambda m: newton_schulz.precondition(m, h.preconditioning, h.eps, table),
             signature="(i,o)->(i,o),()",
-        )(route.to_matrices(h.m))
-        return {"x": (x, h.unit[..., None, None])}
+        )
+        tasks: dict[str, Matrices] = {}
+        for i, (x, unit) in enumerate(map(precondition, route.blocks(route.to_matrices(h.m)))):
+            setattr(h, f"unit_{i}", unit)
+            tasks[f"x_{i}"] = x, unit[..., None, None]
+        return tasks
 
     @staticmethod
     def matrix_dtype(h: Hyper) -> str:
@@ -184,7 +197,27 @@ class muon(Rule):
 
     @staticmethod
     def check_leaves(leaves: Mapping[str, tuple[Shape, Hyper]]) -> None:
-        auto = {k: s for k, (s, h) in leaves.items() if h.muon_weight_dimension_numbers.is_auto}
+        shapes = {path: shape for path, (shape, _) in leaves.items()}
+        routes = {path: h.muon_weight_dimension_numbers for path, (_, h) in leaves.items()}
+        misread = [
+            path
+            for path, (_, h) in leaves.items()
+            if _relies_on_outputs_last(routes[path], h)
+            and has_outputs_first(path, h._holder, shapes)
+        ]
+        if misread:
+            path, others = misread[0], len(misread) - 1
+            rank, first = len(shapes[path]), int(routes[path].name == "stacked")
+            inputs = tuple(range(first + 1, rank)) if rank > first + 2 else -1
+            warnings.warn(
+                f"muon: {path!r} of shape {shapes[path]}{f', like {others} more,' * bool(others)} "
+                "has its outputs before its inputs, as in Equinox and torch, but is read as "
+                "transposed, which gives the wrong step. Pass muon_weight_dimension_numbers="
+                f"optx.by_path({{{path!r}: optx.MatrixAxes(inputs={inputs}, outputs={first}), "
+                "...}, default='adamw'), with a pattern for each such weight.",
+                stacklevel=2,
+            )
+        auto = {path: shapes[path] for path, route in routes.items() if route.name == "auto"}
         if found := scanned_layers(auto):
             kernel, vector = found
             warnings.warn(
@@ -198,29 +231,53 @@ class muon(Rule):
 
     @staticmethod
     def describe_leaf(h: Hyper) -> list[str]:
-        if h.muon_weight_dimension_numbers.is_muon:
+        route = h.muon_weight_dimension_numbers
+        if route.is_muon:
             decays = h.weight_decay_mask and not is_zero(h.weight_decay)
-            return ["trains with Muon", *["decays"] * decays]
+            is_plain = route.name is not None and len(route.shape) == 2
+            reading = [] if is_plain else [f"reads {route.describe()} in"]
+            return ["trains with Muon", *reading, *["decays"] * decays]
         return ["trains with AdamW", *["decays"] * (not is_zero(h.adam_weight_decay))]
 
 
+def _relies_on_outputs_last(route: Route, h: Hyper) -> bool:
+    """Whether a route takes the last axis for the outputs, and the step depends on that."""
+    if not route.is_muon or route.name is None:
+        return False
+    inputs, outputs = route.sides(route.shape)
+    is_scaled_by_outputs = inputs != outputs and h.consistent_rms is None
+    return len(route.inputs) > 1 or h.normalize_neurons or is_scaled_by_outputs
+
+
 def _muon_direction(route: Route, slots: Slots, h: Hyper) -> Array:
-    x = route.from_matrices(h.x * h.unit[..., None, None], h.m.shape)
+    blocks = [
+        getattr(h, f"x_{i}") * getattr(h, f"unit_{i}")[..., None, None]
+        for i in range(len(route.split) or 1)
+    ]
     if h.normalize_neurons:
-        x = _normalize_neurons(x, route, slots, h)
+        blocks = _normalize_neurons(blocks, route, slots, h)
     if h.adaptive:
-        x *= jnp.sum(h.m.conj() * x)
-    inputs, outputs = (jnp.asarray(side, x.real.dtype) for side in route.sides(x.shape))
+        momenta = route.blocks(route.to_matrices(h.m))
+        blocks = [x * jnp.sum(m.conj() * x) for x, m in zip(blocks, momenta)]
+    return route.from_blocks([_scale_for_shape(x, h) * x for x in blocks], h.m.shape)
+
+
+def _scale_for_shape(x: Array, h: Hyper) -> Array:
+    inputs, outputs = (jnp.asarray(side, x.real.dtype) for side in x.shape[-2:])
     if h.consistent_rms is None:
-        return jnp.sqrt(jnp.maximum(1, outputs / jnp.maximum(inputs, 1))) * x
-    return (h.consistent_rms * jnp.sqrt(jnp.maximum(inputs, outputs))) * x
+        return jnp.sqrt(jnp.maximum(1, outputs / jnp.maximum(inputs, 1)))
+    return h.consistent_rms * jnp.sqrt(jnp.maximum(inputs, outputs))
 
 
-def _normalize_neurons(x: Array, route: Route, slots: Slots, h: Hyper) -> Array:
-    """Both norms follow from the neurons' own, so `x` is read only once for them."""
-    lengths, inputs = norm(x, route.inputs), max(route.sides(x.shape)[0], 1)
+def _normalize_neurons(blocks: list[Array], route: Route, slots: Slots, h: Hyper) -> list[Array]:
+    """Both norms of a block follow from its neurons' own, so it is read only once for them."""
+    lengths, inputs = [norm(x, -2) for x in blocks], max(blocks[0].shape[-2], 1)
+    newest = square(route.from_blocks(lengths, slots.nu_neuron.shape)) / inputs
+    decay = h.beta if h.neuron_decay is None else h.neuron_decay
     # A correction for the start at zero would cancel when the norm is restored.
-    mean_square = slots.update_moment("nu_neuron", square(lengths) / inputs, h.beta)
-    factors = safe_divide(1, sqrt(mean_square) + h.eps, 0)
-    restore = safe_divide(norm(lengths, route.outputs), norm(lengths * factors, route.outputs), 0)
-    return x * (factors * restore)
+    mean_square = route.to_matrices(slots.update_moment("nu_neuron", newest, decay))
+    factors = route.blocks(safe_divide(1, sqrt(mean_square) + h.eps, 0))
+    return [
+        x * (factor * safe_divide(norm(length, -1), norm(length * factor, -1), 0))
+        for x, length, factor in zip(blocks, lengths, factors)
+    ]

@@ -1,13 +1,54 @@
 """Which leaves Muon trains, and how each is read as matrices."""
 
+import itertools
 import math
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Annotated, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optx._core.config.base import Config
+
 Shape: TypeAlias = tuple[int, ...]
+
+
+def _integers(label: str, value: object) -> tuple[int, ...]:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iu" or array.ndim > 1 or not array.size:
+        raise TypeError(f"{label} must be an integer or a sequence of them, got {value!r}.")
+    return tuple(array.ravel().tolist())
+
+
+class MatrixAxes(Config):
+    """A route for `muon` that says how to read a leaf as matrices.
+
+    Args:
+        inputs: The axis or axes that the layer sums over. Negative ones count from the end.
+        outputs: The axis or axes of its outputs. All other axes index a stack of matrices.
+        split: The sizes of blocks along the outputs, as in a fused QKV. Each block takes the step
+            that it would as a leaf of its own. Several output axes count as one, flattened.
+
+    Examples:
+        >>> routes = {
+        ...     "linear": optx.MatrixAxes(inputs=1, outputs=0),  # as Equinox stores a weight
+        ...     "qkv": optx.MatrixAxes(0, 1, split=(16, 4, 4)),
+        ... }
+        >>> tx = optx.muon(0.02, muon_weight_dimension_numbers=routes)
+        >>> state = tx.init({"linear": jnp.ones((32, 8)), "qkv": jnp.ones((16, 24))})
+    """
+
+    inputs: Annotated[int | Sequence[int], _integers]
+    outputs: Annotated[int | Sequence[int], _integers]
+    split: Annotated[Sequence[int], _integers] | None = None
+
+    def _validate(self) -> None:
+        axes = np.append(self.inputs, self.outputs).tolist()
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"{self!r} names an axis twice.")
+        if self.split is not None and min(self.split) < 1:
+            raise ValueError(f"MatrixAxes: split must hold positive sizes, got {self.split}.")
 
 
 class Route(NamedTuple):
@@ -15,7 +56,9 @@ class Route(NamedTuple):
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    is_auto: bool
+    shape: Shape
+    name: str | None  # such as "auto"; None if the user gave the axes
+    split: tuple[int, ...] = ()  # empty if the outputs are one block
 
     @property
     def is_muon(self) -> bool:
@@ -24,6 +67,24 @@ class Route(NamedTuple):
     def sides(self, shape: Shape) -> tuple[int, int]:
         """The number of inputs and of outputs."""
         return math.prod(shape[a] for a in self.inputs), math.prod(shape[a] for a in self.outputs)
+
+    def describe(self) -> str:
+        """Such as "3 matrices of 24x10", with the inputs first."""
+        count = math.prod(self.shape[axis] for axis in self._others(len(self.shape)))
+        inputs, outputs = self.sides(self.shape)
+        if not self.split:
+            return f"{count} {'matrix' if count == 1 else 'matrices'} of {inputs}x{outputs}"
+        blocks = ", ".join(f"{inputs}x{size}" for size in self.split)
+        return f"{count * len(self.split)} matrices of {blocks}"
+
+    def blocks(self, matrices: Array) -> list[Array]:
+        """The parts of `matrices` along their outputs."""
+        if not self.split:
+            return [matrices]
+        return jnp.split(matrices, list(itertools.accumulate(self.split[:-1])), axis=-1)
+
+    def from_blocks(self, blocks: list[Array], shape: Shape) -> Array:
+        return self.from_matrices(jnp.concatenate(blocks, -1) if self.split else blocks[0], shape)
 
     def to_matrices(self, x: Array) -> Array:
         """`x`, shaped `(*others, inputs, outputs)`."""
@@ -42,24 +103,49 @@ class Route(NamedTuple):
 
 
 def route_for(value: object, shape: Shape) -> Route:
-    rank = len(shape)
+    rank, name, split = len(shape), None, tuple[int, ...]()
     if value in (None, False, "adamw", "adam") or (value == "auto" and rank != 2):
-        return Route((), (), value == "auto")
+        return Route((), (), shape, "auto" if value == "auto" else "adamw")
     if value in (True, "muon", "auto", "stacked"):
+        name = value if isinstance(value, str) else "muon"
         inputs, outputs = tuple(range(1 if value == "stacked" else 0, rank - 1)), (rank - 1,)
+    elif isinstance(value, MatrixAxes):
+        inputs, outputs = _from_start(value.inputs, rank), _from_start(value.outputs, rank)
+        split = tuple(value.split or ())
     elif hasattr(value, "reduction_axis") and hasattr(value, "output_axis"):
-        inputs, outputs = (
-            tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
-            for axes in (value.reduction_axis, value.output_axis)
-        )
+        inputs, outputs = (_from_start(x, rank) for x in (value.reduction_axis, value.output_axis))
     else:
-        raise ValueError(f"must be 'auto', 'muon', 'stacked' or 'adamw', got {value!r}.")
+        raise ValueError(
+            f"must be 'auto', 'muon', 'stacked', 'adamw' or an optx.MatrixAxes, got {value!r}."
+        )
     named = (*inputs, *outputs)
     if not inputs or len(set(named) & set(range(rank))) != len(named):
         raise ValueError(
             f"is {value!r}, which makes no matrix of shape {shape}. Route it to 'adamw'."
         )
-    return Route(inputs, outputs, value == "auto")
+    route = Route(inputs, outputs, shape, name, split if len(split) > 1 else ())
+    if split and sum(split) != route.sides(shape)[1]:
+        raise ValueError(
+            f"is {value!r}, whose split adds up to {sum(split)}, but shape {shape} has "
+            f"{route.sides(shape)[1]} outputs."
+        )
+    return route
+
+
+def _from_start(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
+
+
+def has_outputs_first(path: str, holder: type, shapes: Mapping[str, Shape]) -> bool:
+    """Whether a leaf is the weight of an Equinox layer, or is named and shaped like torch's."""
+    parent, slash, name = path.rpartition("/")
+    if not name.startswith("weight"):
+        return False
+    layers = {cls.__name__ for cls in holder.__mro__ if cls.__module__.startswith("equinox.nn")}
+    if layers:
+        return not layers & {"Embedding", "LayerNorm", "RMSNorm"}
+    bias, shape = shapes.get(parent + slash + name.replace("weight", "bias", 1)), shapes[path]
+    return bias == shape[:1] != shape[-1:]
 
 
 def scanned_layers(shapes: Mapping[str, Shape]) -> tuple[str, str] | None:

@@ -14,11 +14,14 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.shard_alike import shard_alike
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from optx._core.config.arguments import Tree
@@ -39,6 +42,53 @@ def usable_mesh(x: Array, given: AbstractMesh | None) -> AbstractMesh | None:
     if given is None or given.size == 1:
         return None
     return given.update_axis_types(dict.fromkeys(given.axis_names, AxisType.Auto))
+
+
+def names_a_mesh(x: Array) -> bool:
+    return not (mesh_of(x).empty and jax.sharding.get_abstract_mesh().empty)
+
+
+def placed_like(x: Array, template: Array) -> Array:
+    """Tells the compiler to shard `x` as it does `template`, which no type shows while tracing."""
+    return shard_alike(x, template)[0] if x.shape == template.shape else x
+
+
+def if_compiled_for(
+    mesh: AbstractMesh,
+    then: Callable[..., list[Array]],
+    otherwise: Callable[..., list[Array]],
+    *args: Tree,
+) -> list[Array]:
+    """`then(*args)` if the program turns out to have the devices of `mesh`, else `otherwise`.
+
+    One trace serves a `jit` with `in_shardings` and one without, so only its lowering can tell.
+    """
+    leaves, structure = jax.tree.flatten(args)
+
+    def traced(function: Callable[..., list[Array]]) -> ClosedJaxpr:
+        return jax.make_jaxpr(lambda *leaves: function(*structure.unflatten(leaves)))(*leaves)
+
+    return _by_devices.bind(*leaves, size=mesh.size, then=traced(then), otherwise=traced(otherwise))
+
+
+def _lower_by_devices(
+    ctx: mlir.LoweringRuleContext,
+    *args: object,
+    size: int,
+    then: ClosedJaxpr,
+    otherwise: ClosedJaxpr,
+) -> Sequence[object]:
+    fits = getattr(ctx.module_context.axis_context, "num_devices", None) == size
+    return mlir.lower_fun(jaxpr_as_fun(then if fits else otherwise))(ctx, *args)
+
+
+_by_devices = Primitive("optx_by_devices")
+_by_devices.multiple_results = True
+_by_devices.def_impl(lambda *args, otherwise, **_: jaxpr_as_fun(otherwise)(*args))
+_by_devices.def_effectful_abstract_eval(
+    lambda *args, otherwise, **_: (otherwise.out_avals, otherwise.effects)
+)
+mlir.register_lowering(_by_devices, _lower_by_devices)  # type: ignore[arg-type]
 
 
 def _is_free(mesh: AbstractMesh) -> bool:

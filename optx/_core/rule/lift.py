@@ -3,7 +3,7 @@
 import collections
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optx._core.backend.dispatch import Serializer, leaf_keys
-from optx._core.backend.sharding import cast_like, vary_like
+from optx._core.backend.sharding import cast_like, is_explicit, vary_like
 from optx._core.config.arguments import (
     Check,
     LearningRate,
@@ -31,7 +31,7 @@ from optx._core.numerics.rounding import fold
 from optx._core.order import Trait
 from optx._core.rule import arguments, evaluation, kernels
 from optx._core.rule.hooks import RuleHooks
-from optx._core.rule.hyper import Hyper
+from optx._core.rule.hyper import Hyper, extended
 from optx._core.rule.kernels import Leaf
 from optx._core.rule.matrices import in_stages
 from optx._core.state import NOT_PINNED, RuleState
@@ -92,6 +92,26 @@ class Rule(RuleHooks, Link):
                     "with each schedule at its current value."
                 )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for mistake in self._mistakes():
+            warnings.warn(f"{self._name}: {mistake}", stacklevel=3)
+
+    def _mistakes(self) -> Iterator[str]:
+        """What a subclass defines that would have no effect, or would hide something else."""
+        for name in self._fields().keys() & {"t", *self.initial_scalars}:
+            hidden = "the step count" if name == "t" else "the entry of initial_scalars"
+            yield f"the argument {name!r} replaces {hidden} in h.{name}. Rename the argument."
+        for hook in filter(self._defines, ("refresh_slots", "matrices_for_refresh")):
+            if self.refresh_slots_every is None:
+                yield (
+                    f"{hook} never runs. Set refresh_slots_every to the name of the argument that "
+                    "says every how many steps it should."
+                )
+        hands_over = any(map(self._defines, ("matrices_for_apply", "matrices_for_refresh")))
+        if self._defines("map_matrix") and not hands_over:
+            yield "map_matrix never runs. Hand it matrices from matrices_for_apply."
+
     def hyperparameters(self) -> dict[str, Any]:
         """What goes into `h`: the arguments. Override it to change or add numbers and schedules."""
         values = self._fields()
@@ -128,13 +148,20 @@ class Rule(RuleHooks, Link):
         h, per_leaf = self._arguments_at(state, layout, params, dtype)
         hypers = arguments.for_each_leaf(h, per_leaf, params)
         if self._defines("check_leaves"):
+            holders = _holders(layout)
+            checked = {i: extended(x, {"_holder": holders[i]}) for i, x in hypers.items()}
             self.check_leaves(
-                {"/".join(layout.paths[i]): (params[i].shape, x) for i, x in hypers.items()}
+                {"/".join(layout.paths[i]): (params[i].shape, x) for i, x in checked.items()}
             )
         rows = {i: kernels.init_leaf(type(self), params[i], hyper) for i, hyper in hypers.items()}
-        names = {name for row in rows.values() for name in row}
+        names = frozenset(name for row in rows.values() for name in row)
         if _is_placeholder(layout):
-            names = self._usual_slot_names(state, dtype)
+            # This state must have the keys of a real one, which can depend on the model's shapes.
+            usual, seen = self._usual_slot_names(state, dtype), self._slot_names_seen
+            names = usual if usual in seen or not seen else next(reversed(seen))
+        elif rows:
+            self._slot_names_seen.pop(names, None)
+            self._slot_names_seen[names] = None
         slots = {
             name: _slot_tree(layout, _column(rows, name, len(params))) for name in sorted(names)
         }
@@ -144,7 +171,12 @@ class Rule(RuleHooks, Link):
             learning_rate=h.learning_rate if self._has_rate else None, slots=slots
         )
 
-    def _usual_slot_names(self, state: RuleState, dtype: DTypeLike) -> set[str]:
+    @functools.cached_property
+    def _slot_names_seen(self) -> dict[frozenset[str], None]:
+        """The keys of the states that `init` has made, oldest first. No real state depends on it."""
+        return {}
+
+    def _usual_slot_names(self, state: RuleState, dtype: DTypeLike) -> frozenset[str]:
         """The names in the state of a model that has both vectors and large matrices."""
         h, per_leaf = self._arguments_at(state, Layout(()), [], dtype)
         names: set[str] = set()
@@ -156,7 +188,7 @@ class Rule(RuleHooks, Link):
                 values[name] = self.leaf_arguments[name](shared, shape)
             p, hyper = jax.ShapeDtypeStruct(shape, dtype), Hyper(**values)
             names.update(kernels.init_leaf.eval_shape(type(self), p, hyper))
-        return names
+        return frozenset(names)
 
     def _run(self, flow: Flow, state: RuleState) -> tuple[Flow, RuleState]:
         layout, size, pinned = flow.layout, len(flow.updates), state.pinned_rate
@@ -231,7 +263,7 @@ class Rule(RuleHooks, Link):
 
         if self._defines("matrices_for_apply"):
             select = functools.partial(self._call, kernels.select_for_apply, flow)
-            templates = {i: (leaf.g, leaf.stored) for i, leaf in leaves.items()}
+            templates = {i: (_template(leaf), leaf.stored) for i, leaf in leaves.items()}
             results = in_stages(type(self), select, apply, leaves, templates, shared)
         else:
             results = apply(leaves)
@@ -313,6 +345,23 @@ def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
     is_selected = h.get("weight_decay_mask", h.get("mask", True))
     if is_selected and not is_zero(h.get("weight_decay", h.get("weight_decay_rate"))):
         yield "decays"
+
+
+def _template(leaf: Leaf) -> Array:
+    """What an update is sharded like. Where the compiler chooses, a gradient may be anywhere."""
+    return leaf.g if leaf.p is None or is_explicit(leaf.g) or is_explicit(leaf.p) else leaf.p
+
+
+def _holders(layout: Layout) -> list[type]:
+    """For each leaf, the class of the node that holds it, such as a library's layer."""
+    nodes: dict[jax.tree_util.KeyPath, type] = {}
+
+    def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
+        nodes[keys] = type(node)
+        return node is None
+
+    leaves = jax.tree.leaves_with_path(layout.tree, visit, is_leaf_takes_path=True)
+    return [nodes[keys[:-1]] for keys, _ in leaves]
 
 
 def _in_place_of(old: Array, new: Array) -> Array:

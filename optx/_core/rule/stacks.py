@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from optx._core.backend.base import Backend
 from optx._core.backend.dispatch import dispatch
 from optx._core.backend.sharding import varying_axes
-from optx._core.backend.spread import Spread, mesh_of, usable_mesh
+from optx._core.backend.spread import Spread, if_compiled_for, mesh_of, names_a_mesh, usable_mesh
 from optx._core.config.arguments import Tree
 from optx._core.numerics.dtypes import cast
 from optx._core.rule.hooks import Matrices, RuleHooks
@@ -63,9 +63,12 @@ def _map_group(rule: type[RuleHooks], group: list[Matrices], shared: Hyper) -> l
         return dispatch(job, *args)
 
     dtype = rule.matrix_dtype(shared)
-    local = functools.partial(run, None, dtype)
+    local: _Mapper = functools.partial(run, None, dtype)
+    spread: _Mapper = functools.partial(run, mesh, dtype)
+    if mesh is not None and not names_a_mesh(_first(group[0])):  # it may never have been placed
+        spread = functools.partial(if_compiled_for, mesh, spread, local)
     # The axis of a `vmap` may be using the mesh out of our sight.
-    usual = local if mesh is None else _unless_batched(functools.partial(run, mesh, dtype), local)
+    usual = local if mesh is None else _unless_batched(spread, local)
     # Derivatives come in any size, and would underflow in float16.
     differentiable = jax.custom_jvp(lambda *args: usual(*args))
     differentiable.defjvp(functools.partial(jax.jvp, functools.partial(run, None, None)))
