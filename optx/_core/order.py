@@ -16,6 +16,9 @@ class Trait(enum.Flag):
     PROJECTS = enum.auto()
     SKIPS = enum.auto()  # some calls must leave the parameters exactly as they are
     GUARDS = enum.auto()  # it skips steps that are not finite
+    WINDOWS = enum.auto()  # it sums the gradients of several calls
+    WEIGHS = enum.auto()  # it reads `weight=`, so a call may be empty
+    READS_VALUE = enum.auto()
     UNSCALES = enum.auto()  # it has to see the gradients before anything else does
     SYNCS = enum.auto()  # replicas do its work together, so no guard may hold it back
     ROUNDS = enum.auto()

@@ -1,5 +1,6 @@
 """Skipping steps whose gradients are not finite, with or without loss scaling."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY
 from typing import Annotated
 
@@ -10,15 +11,18 @@ from optx._core.backend.sharding import cast_like, sum_over_shards, vary_like
 from optx._core.chain import Inner, Wrapper
 from optx._core.config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
 from optx._core.flow import Flow
+from optx._core.link import Sequential
 from optx._core.numerics.arithmetic import times
 from optx._core.numerics.counters import counter, safe_increment
 from optx._core.order import Trait
 from optx._core.records import Record, State
 from optx._core.state import GuardState, LossScaleState
 from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, present
+from optx._core.tree.leaves import Leaves
+from optx._wrappers.accumulate import is_valid_weight
 
 GUARD = Trait.RESCALES | Trait.SKIPS | Trait.GUARDS
+_COUNTS = ("has_data", "has_value")
 _Scale = Annotated[Scalar, Within("[1e-30, 1e30]")]
 
 
@@ -27,14 +31,46 @@ def watched(guard: Wrapper, flow: Flow) -> list[bool]:
 
     Those of a `set_to_zero` group still count, as they do under Optax's `apply_if_finite`.
     """
-    if not guard._inside.having(Trait.FREEZES):
-        return present(flow.updates)
-    return present(guard._unfrozen(flow.layout, flow.updates, read=True))
+    hidden = set(_hidden(guard._inside, flow.layout, flow.updates))
+    return [g is not None and i not in hidden for i, g in enumerate(flow.updates)]
+
+
+def _hidden(links: Sequential, layout: Layout, grads: Leaves) -> Iterator[int]:
+    """The positions of the gradients that are frozen before any link computes with them."""
+    for link in links.by_name.values() if links.having(Trait.FREEZES) else ():
+        if link._traits & Trait.FREEZES:
+            kept = link._unfrozen(layout, grads)
+            yield from (i for i, g in enumerate(grads) if g is not None and kept[i] is None)
+            continue
+        for label, part in link._split(layout, grads).items():
+            yield from _hidden(link._parts()[label], layout, part)
+        if any(
+            x._traits & Trait.CHANGES and not x._traits & Trait.FREEZES
+            for x in link._sequential.all()
+        ):
+            return
+
+
+def has_valid_weight(guard: Wrapper, flow: Flow) -> Array | bool:
+    weight = flow.scalar("accumulate", "weight") if guard._inside.having(Trait.WEIGHS) else None
+    return True if weight is None else is_valid_weight(jnp.asarray(weight))
+
+
+def skip_unless(
+    passes: Array, guard: Wrapper, flow: Flow, run: Callable[[Flow], tuple[Flow, State]]
+) -> tuple[Flow, State]:
+    """`flow.skip_unless`, except that a skipped `flush` still closes its window."""
+    flush = flow.scalar("accumulate", "flush") if guard._inside.having(Trait.WINDOWS) else None
+    if flush is None:
+        return flow.skip_unless(passes, run)
+    counts = {k: passes if (x := getattr(flow, k)) is None else passes & x for k in _COUNTS}
+    end, inner = flow.zero_unless(passes).replace(**counts).skip_unless(passes | (flush != 0), run)
+    return end.replace(**{k: getattr(flow, k) for k in _COUNTS}), inner
 
 
 def _all_finite(guard: Wrapper, flow: Flow, axis_name: AxisName) -> tuple[Flow, Array]:
     flow, norm = flow.measured(watched(guard, flow))  # a clip inside shares the norm
-    finite = jnp.isfinite(norm.scaled)
+    finite = jnp.isfinite(norm.scaled) & has_valid_weight(guard, flow)
     if axis_name is None:
         return flow, finite
     return flow, sum_over_shards((~finite).astype(jnp.int32), axis_name) == 0
@@ -80,7 +116,9 @@ class skip_nonfinite(Wrapper):
 
     def _run(self, flow: Flow, state: GuardState) -> tuple[Flow, GuardState]:
         flow, finite = _all_finite(self, flow, self.axis_name)
-        flow, inner = flow.skip_unless(finite, lambda flow: self._inside.run(flow, state.inner))
+        flow, inner = skip_unless(
+            finite, self, flow, lambda flow: self._inside.run(flow, state.inner)
+        )
         return flow, GuardState(*tally(finite, state), inner)
 
 
@@ -145,7 +183,7 @@ class loss_scale(Wrapper):
             return self._inside.run(flow.scaled(lambda g: times(g, inverse)), state.inner)
 
         flow, finite = _all_finite(self, flow, self.axis_name)
-        flow, inner = flow.skip_unless(finite, run_unscaled)
+        flow, inner = skip_unless(finite, self, flow, run_unscaled)
         skips = tally(finite, state)
         return flow, LossScaleState(*self._adapt(state, finite), *skips, inner)
 

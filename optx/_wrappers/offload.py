@@ -1,12 +1,14 @@
 """State in host memory."""
 
+import warnings
 from typing import NamedTuple, TypeVar
 
 import jax
 from jax import Array
 
-from optx._core.backend.sharding import on_device, on_host
+from optx._core.backend.sharding import is_on_host, on_device, on_host
 from optx._core.chain import Inner, Wrapper
+from optx._core.config.arguments import is_traced
 from optx._core.flow import Flow
 from optx._core.order import Trait
 from optx._core.records import State, record
@@ -46,6 +48,13 @@ class offload(Wrapper):
         return in_host_memory(OffloadState(self._inside.init(layout, params)))
 
     def _run(self, flow: Flow, state: OffloadState) -> tuple[Flow, OffloadState]:
+        is_here = (not is_on_host(x) for x in jax.tree.leaves(state) if is_traced(x) and x.ndim)
+        if jax.sharding.get_abstract_mesh().manual_axes and any(is_here):
+            warnings.warn(
+                "offload got its state in device memory, where pmap always keeps it, so it saves "
+                "nothing. Use jit or shard_map on a mesh, with the state from init.",
+                stacklevel=2,
+            )
         # The core sees these copies in the traced step, and lets one leaf's follow another's.
         stored = in_host_memory(state).inner
         fetched = jax.tree.map(lambda x: on_device(x) if _is_moved(x) else x, stored)

@@ -39,7 +39,7 @@ def outer_step(
     """The new slow weights and velocity. Narrow ones need a `key`."""
     if velocity is None and axis_name is None:
         new_slow = update_average(slow, param, sync.share, key, is_guarded)
-        if is_guarded and is_narrow(slow):  # it may have been rounded up
+        if is_guarded and (is_narrow(slow) or sync.share.arrives is not None):  # it may overshoot
             new_slow = _in_range(new_slow, slow, param)
         return new_slow, None
 

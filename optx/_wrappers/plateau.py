@@ -57,7 +57,7 @@ class reduce_on_plateau(Link):
     mode: Annotated[str, OneOf(("min", "max"))] = "min"
 
     _record = PlateauState
-    _traits = Trait.RESCALES
+    _traits = Trait.RESCALES | Trait.READS_VALUE
 
     def _validate(self) -> None:
         if is_zero(self.rtol) and is_zero(self.atol):
@@ -80,17 +80,22 @@ class reduce_on_plateau(Link):
                 "update(grads, state, params, value=loss). Optax's chain passes keywords only to "
                 "its own class, so there write optax.GradientTransformationExtraArgs(*tx)."
             )
-        state = state._replace(
-            phase=safe_increment(state.phase),
-            value_sum=state.value_sum + cast_like(value, state.value_sum),
+        old, state = (
+            state,
+            state._replace(
+                phase=safe_increment(state.phase),
+                value_sum=state.value_sum + cast_like(value, state.value_sum),
+            ),
         )
         closes = state.phase >= self.accumulation_size
         state = PlateauState(
             *(
-                cast_like(jnp.where(closes, new, old), old)
-                for new, old in zip(self._judge(state), state)
+                cast_like(jnp.where(closes, judged, x), x)
+                for judged, x in zip(self._judge(state), state)
             )
         )
+        if flow.has_value is not None:
+            state = PlateauState(*(jnp.where(flow.has_value, a, b) for a, b in zip(state, old)))
         return flow.scaled(lambda u: times(u, state.scale)), state
 
     def _judge(self, state: PlateauState) -> PlateauState:

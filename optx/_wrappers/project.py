@@ -1,5 +1,6 @@
 """Constraints on the parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -19,6 +20,8 @@ from optx._core.tree.leaves import (
     is_array,
     is_trainable,
     map_leaves,
+    mask_leaves,
+    present,
 )
 from optx._core.tree.paths import show
 
@@ -34,6 +37,7 @@ class project(Link):
 
     It follows the rule. Unlike an edit after the step, it reaches master weights, slow weights and
     averages. Only `lookahead`, `ema` and another `project` may change or follow what it gives.
+    Where they or rounding could leave the set, `function` is called again on their result.
 
     Args:
         function: From parameters to parameters, such as one of Optax's projections. It sees float32
@@ -52,16 +56,27 @@ class project(Link):
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         flow.require_params(self._name)
-        layout, moved = flow.layout, map_leaves(add, flow.params, flow.updates)
-        given = combine(map_leaves(widen, flow.params), moved)
+        moved = map_leaves(add, flow.params, flow.updates)
+        # It holds none of this step's arrays, so that it can serve wherever the flow gets to.
+        projection = functools.partial(
+            self._project, flow.layout, present(flow.params), present(moved)
+        )
+        targets = map_leaves(cast_like, projection(combine(flow.params, moved)), moved)
+        end = flow.moved_to(targets)
+        return end.replace(projections=(*end.projections, projection)), state
+
+    def _project(
+        self, layout: Layout, seen: list[bool], moved: list[bool], params: Leaves
+    ) -> Leaves:
+        given = map_leaves(widen, mask_leaves(params, seen))
         returned = layout.read(self.function(layout.build(given)), "results of project's function")
-        for i, update in enumerate(flow.updates):
-            if update is not None and (fault := _fault_in(returned[i], given[i])):
+        for i, param in enumerate(mask_leaves(given, moved)):
+            if param is not None and (fault := _fault_in(returned[i], param)):
                 raise ValueError(
                     f"project: function returned {fault} for {show(layout.paths[i])}. It must "
                     "return all the parameters, each with its own shape."
                 )
-        return flow.moved_to(map_leaves(cast_like, returned, moved)), state
+        return mask_leaves(returned, moved)
 
     def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
         return {"projects": params}

@@ -1,24 +1,28 @@
 """Skipping steps whose gradient norm or loss is far above those before it."""
 
+import warnings
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from optx._core.backend.sharding import sum_over_shards, vary_like
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import AxisName, Scheduled, Whole, Within
+from optx._core.config.arguments import AxisName, OneOf, Scheduled, Whole, Within
 from optx._core.flow import REINITIALISE, Flow
+from optx._core.link import Link
 from optx._core.numerics.arithmetic import clamp
 from optx._core.numerics.counters import at_step, counter, safe_increment
 from optx._core.numerics.dtypes import cast, largest, scalar_dtype
+from optx._core.order import Trait
 from optx._core.records import State, record
 from optx._core.state import skip_metrics
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, is_array, is_trainable
-from optx._wrappers.guards import GUARD, no_skips, tally, watched
+from optx._wrappers.guards import GUARD, has_valid_weight, no_skips, skip_unless, tally, watched
 
 
 class History(NamedTuple):
@@ -27,6 +31,12 @@ class History(NamedTuple):
     values: Array
     is_filled: Array
     is_spike: Array
+
+
+class _Signal(NamedTuple):
+    size: Array
+    exists: Array  # an empty call has none
+    least_noise: float
 
 
 @record(inner="inner")
@@ -52,14 +62,16 @@ class skip_spikes(Wrapper):
     A step is skipped as in `skip_nonfinite`, with the same `metrics`. No finite step is skipped
     until a quarter of the window, and at least 8 steps of it, is filled.
 
-    A spike is left out of the mean and deviation, so that it does not hide the next one. Once a
-    sixteenth of the window (at least 2 steps) is spikes, they count, so a lasting rise is followed.
+    A spike is left out of the mean and deviation, so that it does not hide the next one. If `x`
+    stays high, that becomes the new normal after a sixteenth of the window, and at least 2 steps.
 
     Args:
         inner: The transformation to protect.
         sigmas: How many standard deviations make a spike; a number or a schedule.
         window: The number of steps to compare with.
         axis_name: The `pmap` or `shard_map` axis whose devices must all decide alike.
+        watch: What `x` is: the `"norm"`, the `"value"`, or `"both"`, each with its own history.
+            With `None`, it warns if it judges a `value=` that another link reads too.
 
     Examples:
         >>> tx, params = optx.skip_spikes(optx.sgd(1.0), window=8), jnp.zeros(())
@@ -75,43 +87,81 @@ class skip_spikes(Wrapper):
     _: KW_ONLY
     window: Annotated[int, Whole(2, static=True)] = 128
     axis_name: AxisName = None
+    watch: Annotated[str, OneOf(("norm", "value", "both"))] | None = None
 
     _record = SpikeState
     _traits = GUARD
 
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Of the history, which has a row for each signal if there are two."""
+        return (2, self.window) if self.watch == "both" else (self.window,)
+
+    def _check_call(self, flow: Flow, others: list[Link]) -> None:
+        readers = [link._name for link in others if link._traits & Trait.READS_VALUE]
+        if self.watch is None and readers and flow.extra.get("value") is not None:
+            warnings.warn(
+                f"skip_spikes judges value= in place of the gradient norm, but {readers[0]} reads "
+                'value= too. Say which is meant with watch="norm", "value" or "both".',
+                stacklevel=2,
+            )
+
     def _init(self, layout: Layout, params: Leaves) -> SpikeState:
         dtypes = (scalar_dtype(params), bool, bool)
-        history = History(*(jnp.zeros(self.window, dtype) for dtype in dtypes))
+        history = History(*(jnp.zeros(self._shape, dtype) for dtype in dtypes))
         inner = self._inside.init(layout, params)
         state = SpikeState(counter(), *no_skips(), jnp.zeros((), bool), history, inner)
         return vary_like(state, params, self.axis_name)
 
     def _run(self, flow: Flow, state: SpikeState) -> tuple[Flow, SpikeState]:
         history, dtype = state.history, state.history.values.dtype
-        if history.values.shape != (self.window,):
+        if history.values.shape != self._shape:
             raise ValueError(
-                f"skip_spikes has window={self.window}, but its state has a window of "
-                f"{history.values.shape[-1]}. {REINITIALISE}"
+                f"skip_spikes has window={self.window} and watch={self.watch!r}, but its state has "
+                f"a window of {history.values.shape[-1]} and {history.values.ndim} signal(s). "
+                + REINITIALISE
             )
         flow, norm = flow.measured(watched(self, flow), self.axis_name)  # a clip inside shares it
-        value = flow.scalar(self._name, "value")
-        is_finite, signal, spacing = jnp.isfinite(norm.scaled), norm.value, 0.0
-        if value is not None:
-            # A sum is as good as a mean, since the test does not depend on the scale.
-            signal = sum_over_shards(cast(value, dtype), self.axis_name)
-            is_finite &= jnp.isfinite(signal)
-            is_inexact = is_array(value) and is_trainable(value)
-            spacing = float(jnp.finfo(value.dtype).eps) if is_inexact else 0.0
+        is_finite = jnp.isfinite(norm.scaled) & self._on_all_devices(has_valid_weight(self, flow))
+        signals = [_Signal(norm.value, self._on_any_device(flow.has_data), _LEAST_NOISE)]
+        if value := self._value(flow, dtype):
+            is_finite &= jnp.isfinite(value.size) | ~value.exists
+            signals = [*signals, value] if self.watch == "both" else [value]
 
         watches_value = jnp.full_like(state.watches_value, value is not None)
         is_comparable = watches_value == state.watches_value
         history = history._replace(is_filled=history.is_filled & is_comparable)
         sigmas = at_step("skip_spikes: sigmas", self.sigmas, state.steps, dtype)
-        passes, history = _judge(history, signal, is_finite, sigmas, max(spacing, _LEAST_NOISE))
+        is_spike, history = _judge_all(history, signals, is_finite, sigmas)
+        passes = is_finite & ~is_spike
 
-        flow, inner = flow.skip_unless(passes, lambda flow: self._inside.run(flow, state.inner))
+        flow, inner = skip_unless(passes, self, flow, lambda x: self._inside.run(x, state.inner))
         steps = jnp.where(passes, safe_increment(state.steps), state.steps)
         return flow, SpikeState(steps, *tally(passes, state), watches_value, history, inner)
+
+    def _value(self, flow: Flow, dtype: DTypeLike) -> _Signal | None:
+        value = None if self.watch == "norm" else flow.scalar(self._name, "value")
+        if value is None and self.watch in ("value", "both"):
+            raise TypeError(
+                f"skip_spikes(watch={self.watch!r}) needs value= in each call, such as the loss: "
+                "step(grads, params, state, value=loss)."
+            )
+        if value is None:
+            return None
+        is_inexact = is_array(value) and is_trainable(value)
+        spacing = float(jnp.finfo(value.dtype).eps) if is_inexact else 0.0
+        # A sum is as good as a mean, since the test does not depend on the scale.
+        size = sum_over_shards(cast(value, dtype), self.axis_name)
+        exists = self._on_all_devices(True if flow.has_value is None else flow.has_value)
+        return _Signal(size, exists, max(spacing, _LEAST_NOISE))
+
+    def _on_all_devices(self, flag: Array | bool) -> Array:
+        if flag is True or self.axis_name is None:
+            return jnp.asarray(flag)
+        return sum_over_shards(cast(~jnp.asarray(flag), jnp.int32), self.axis_name) == 0
+
+    def _on_any_device(self, flag: Array | None) -> Array:
+        return jnp.asarray(True) if flag is None else ~self._on_all_devices(~flag)
 
 
 # The least deviation, as a share of the mean. Without one, rounding would be a spike in a signal
@@ -120,20 +170,32 @@ _LEAST_NOISE = 1e-6
 
 
 @jax.jit
-def _judge(
-    history: History, signal: Array, is_finite: Array, sigmas: Array, least_noise: float
+def _judge_all(
+    history: History, signals: list[_Signal], is_finite: Array, sigmas: Array
 ) -> tuple[Array, History]:
-    """Whether to take this step, and the history with it."""
-    dtype = history.values.dtype
+    """Whether any signal is a spike, and the history with this step."""
+    if len(signals) == 1:
+        return _judge(history, signals[0], is_finite, sigmas)
+    stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *signals)
+    is_spike, history = jax.vmap(_judge, (0, 0, None, None))(history, stacked, is_finite, sigmas)
+    return is_spike.any(), history
+
+
+def _judge(
+    history: History, signal: _Signal, is_finite: Array, sigmas: Array
+) -> tuple[Array, History]:
+    dtype, counts = history.values.dtype, is_finite & signal.exists
     # The reciprocal of a larger value would be flushed to zero.
-    signal = clamp(cast(jax.lax.stop_gradient(signal), dtype), largest(dtype) / 8)
-    signal = jnp.where(is_finite, signal, 0)
-    is_spike = _is_outlier(history, signal, jax.lax.stop_gradient(sigmas), least_noise)
+    size = clamp(cast(jax.lax.stop_gradient(signal.size), dtype), largest(dtype) / 8)
+    size = jnp.where(counts, size, 0)
+    is_spike = counts & _is_outlier(
+        history, size, jax.lax.stop_gradient(sigmas), signal.least_noise
+    )
 
     def push(old: Array, newest: Array) -> Array:
-        return jnp.where(is_finite, jnp.append(old[1:], newest), old)
+        return jnp.where(counts, jnp.append(old[1:], newest), old)
 
-    return is_finite & ~is_spike, jax.tree.map(push, history, History(signal, is_finite, is_spike))
+    return is_spike, jax.tree.map(push, history, History(size, counts, is_spike))
 
 
 def _is_outlier(history: History, signal: Array, sigmas: Array, least_noise: float) -> Array:

@@ -131,9 +131,7 @@ def test_a_state_made_on_each_device_can_be_a_scans_carry(tx):
 
 def test_vmap_over_an_explicit_mesh(tx):
     params, mesh = stack([random_tree()] * 4), mesh_of(AxisType.Explicit)
-    # JAX cannot map a `cond` over arrays that are sharded within, for Optax's MultiSteps either.
-    has_to_branch = "accumulate(" in repr(tx) or "soap(" in repr(tx)
-    for spec in [P("data")] if has_to_branch else [P("data"), P(None, "data")]:
+    for spec in [P("data"), P(None, "data")]:
         sharded = jax.device_put(params, NamedSharding(mesh, spec))
         with jax.set_mesh(mesh):
             new = jax.eval_shape(jax.vmap(lambda p: through_step(tx, p, p, tx.init(p))[0]), sharded)

@@ -15,6 +15,7 @@ import optx
 
 LEAVES = "abc"
 START = dict(zip(LEAVES, np.random.default_rng(0).uniform(-1, 1, (3, 2))))
+PROJECTED = set()  # the leaves that a projection has moved inside the current lookahead
 
 
 class Pair(NamedTuple):
@@ -67,6 +68,7 @@ def clip(rng):
 
 def project(rng):
     def model(u, p, s):
+        PROJECTED.update(u)
         return {k: np.clip(p[k] + u[k], -0.8, 0.8) - p[k] for k in u}
 
     return Pair(optx.project(_to_box), model)
@@ -108,12 +110,14 @@ def lookahead(rng, inner):
     resets = rng.random() < 0.3 and isinstance(inner.tx, optx.adamw)
 
     def model(u, p, s):
+        PROJECTED.clear()
         u, s["steps"] = dict(run(inner, u, p, s)), s.get("steps", 0) + 1
         if s["steps"] % period == 0:
             for k, fast in moved(p, u).items():
                 slow, b = s.get(k, (START[k], 0))
                 b = momentum * b + fast - slow
-                s[k] = (slow + 0.6 * b, b)
+                bound = 0.8 if momentum and k in PROJECTED else np.inf
+                s[k] = (np.clip(slow + 0.6 * b, -bound, bound), b)
                 u[k] = s[k][0] - p[k]
             if resets:
                 del s["inner"]

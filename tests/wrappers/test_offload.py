@@ -121,3 +121,20 @@ def test_lookahead_must_reset_inside_offload():
 def test_offload_around_offload_is_refused():
     with pytest.raises(ValueError, match="offload around offload"):
         optx.offload(optx.chain(optx.offload(optx.adam(0.1)), optx.ema()))
+
+
+def test_pmap_cannot_keep_the_state_on_the_host_and_says_so():
+    tx, params = optx.offload(optx.adam(0.1)), jnp.ones((4, 2))
+    with pytest.warns(UserWarning, match="pmap"):
+        jax.pmap(tx.step)(params, params, jax.pmap(tx.init)(params))
+
+
+def test_an_ordered_callback_in_a_schedule():
+    def rate(step):
+        jax.debug.callback(seen.append, step, ordered=True)
+        return 0.5
+
+    seen, tx, params = [], optx.offload(optx.sgd(rate, 0.9)), [jnp.ones(2), jnp.ones(3)]
+    assert_close(jax.jit(tx.step)(params, params, tx.init(params))[0][0], np.full(2, 0.5))
+    jax.effects_barrier()
+    assert len(seen) == 2  # one from init

@@ -102,3 +102,32 @@ def test_a_bad_function(function, message):
 def test_update_needs_the_parameters():
     with pytest.raises(ValueError, match="project needs the parameters"):
         POSITIVE.update(1.0, POSITIVE.init(1.0))
+
+
+FOLLOWERS = {
+    "none": lambda x: x,
+    "lookahead": lambda x: optx.lookahead(x, 1, 1.0),
+    "overshoot": lambda x: optx.lookahead(x, 2, 1.5, momentum=0.5, state_dtype="bfloat16"),
+    "ema": lambda x: optx.skip_nonfinite(optx.chain(x, optx.ema(0.5))),
+    "accumulate": lambda x: optx.master_weights(optx.accumulate(x, 1)),
+    "kahan": optx.kahan,
+    "stochastic": optx.stochastic_rounding,
+}
+
+
+@pytest.mark.quick("none-*", "overshoot-*-float32", "kahan-*-bfloat16")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("follower", FOLLOWERS)
+def test_a_bound_holds_whatever_follows(follower, view, dtype):
+    def clip(p):
+        return jnp.clip(p, 2.0**-27, 1.25)
+
+    tx = FOLLOWERS[follower](optx.chain(optx.sgd(1.0), optx.project(clip)))
+    rng = np.random.default_rng(0)
+    params = jnp.asarray(rng.uniform(0.1, 1.2, 512), dtype)
+    step, state = jax.jit(view, static_argnums=0), tx.init(params)
+    for _ in range(6):
+        params, state = step(tx, np.float32(rng.normal(size=512)), params, state)
+        assert (clip(params) == params).all()
+    assert params.min() < 0.02 and params.max() > 1.2

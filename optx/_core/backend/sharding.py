@@ -1,10 +1,12 @@
 """Where arrays are placed: on a mesh, under `shard_map`, or in host memory."""
 
-from collections.abc import Callable, Hashable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -90,6 +92,36 @@ def automatically_sharded(function: Callable[..., Tree], templates: Tree, *args:
     with jax.sharding.use_abstract_mesh(explicit.mesh.abstract_mesh):
         axes = explicit.mesh.explicit_axes
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=specs)(*args)
+
+
+def switch(
+    index: Array,
+    branches: Sequence[Callable[..., list[Array]]],
+    operands: list[Array],
+    results: list[ShapedArray],
+) -> list[Array]:
+    """`lax.switch`, in a form that `vmap` can take on an explicit mesh too."""
+    sharded = {i: x for i, x in enumerate(operands) if jnp.ndim(x) and _explicit_sharding(x)}
+    if not sharded or any(map(is_on_host, operands)):
+        # As operands, replicated arrays would come to vary with the index under `shard_map`.
+        return lax.switch(index, [functools.partial(branch, *operands) for branch in branches])
+    mesh = jax.typeof(next(iter(sharded.values()))).sharding.mesh
+    specs = ({i: jax.typeof(x).sharding.spec for i, x in sharded.items()},)
+
+    def typed(branch: Callable[..., list[Array]], arrays: dict[int, Array]) -> list[Array]:
+        def run(arrays: dict[int, Array]) -> list[Array]:
+            return branch(*(arrays.get(i, x) for i, x in enumerate(operands)))
+
+        return jax.sharding.explicit_axes(run, axes=mesh.explicit_axes, in_sharding=specs)(arrays)
+
+    def untyped(index: Array, arrays: dict[int, Array]) -> list[Array]:
+        return lax.switch(index, [functools.partial(typed, x, arrays) for x in branches])
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        out = [x.sharding.spec for x in results]
+        return jax.sharding.auto_axes(untyped, axes=mesh.explicit_axes, out_sharding=out)(
+            index, sharded
+        )
 
 
 def is_on_host(x: Array) -> bool:

@@ -22,11 +22,13 @@ from jax import Array
 
 from optx._core.backend.base import Norm, branch, hold, select
 from optx._core.backend.dispatch import cond
-from optx._core.backend.sharding import cast_like, shard_like
+from optx._core.backend.sharding import cast_like, is_explicit, shard_like
 from optx._core.config.arguments import AxisName, Tree, is_traced
 from optx._core.norm import norm_of
 from optx._core.numerics.arithmetic import difference, no_update
 from optx._core.numerics.dtypes import is_narrow, largest, widen
+from optx._core.program.jaxprs import is_staging
+from optx._core.storage.arrays import narrowed
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
 from optx._core.tree.paths import show
@@ -69,6 +71,11 @@ class Flow:
     # Gives the norm of some of `updates` without reading them, where that can be done.
     known_norm: Callable[[list[bool], AxisName], Norm] | None = None
     gate: Array | None = None  # inside a guard, whether this step counts; for the core alone
+    # Where a call can be empty, or skipped while it closes a window: whether its gradients count.
+    has_data: Array | None = None
+    has_value: Array | None = None  # the same for `value=`, which passes through a window as it is
+    # One for each `project` so far. Each takes parameters to its set, and gives None for others.
+    projections: tuple[Callable[[Leaves], Leaves], ...] = ()
     may_branch: bool = True  # a branch needs all its inputs in memory at once
     is_routed: bool = False  # whether labels chose these leaves, so that each must have state
 
@@ -100,7 +107,9 @@ class Flow:
             rows = zip(own, getattr(part, name), getattr(self, name))
             return [new if is_own else old for is_own, new, old in rows]
 
-        return self.replace(**{name: column(name) for name in _COLUMNS})
+        columns = {name: column(name) for name in _COLUMNS}
+        projections = tuple(dict.fromkeys(self.projections + part.projections))
+        return self.replace(**columns, projections=projections)
 
     def scalar(self, link: str, keyword: str) -> Any:
         """The real number or flag that the caller passed as `keyword`, or None."""
@@ -157,7 +166,17 @@ class Flow:
             results = combine(updates, map_leaves(_update_in_range, self.params, updates))
         else:
             results = updates
+        if self.projections and not self.applies and any(present(results)):
+            new = map_leaves(_add_as_caller, self.params, combine(results, self.results))
+            allowed = self.projected(combine(self.params, new))
+            results = combine(results, map_leaves(_nudged, results, new, allowed))
         return self.replace(results=combine(self.results, results)).holding(self)
+
+    def projected(self, params: Leaves) -> Leaves:
+        """`params`, taken back into the set of every `project` so far."""
+        for project in self.projections:
+            params = combine(params, map_leaves(cast_like, project(params), params))
+        return params
 
     def new_params(self) -> Leaves:
         """The new parameters as the user will hold them, in their own dtypes."""
@@ -209,9 +228,11 @@ class Flow:
             return then()
         if self.gate is not None:
             condition &= self.gate
-        choose = (
-            branch if costly or not is_traced(condition) else cond if self.may_branch else select
-        )
+        choose = cond if self.may_branch else select
+        if costly or not is_traced(condition):
+            # On an explicit mesh, `vmap` can take a branch only in a step that is rearranged.
+            is_mapped = is_traced(condition) and not is_staging() and is_explicit(otherwise)
+            choose = select if is_mapped else branch
         return choose(condition, then, lambda: otherwise)
 
     def skip_unless(
@@ -224,10 +245,11 @@ class Flow:
         """
         gate = jnp.copy(condition if self.gate is None else condition & self.gate)
         # On zeros, so that a NaN reaches neither a factorisation nor a derivative.
-        end, result = run(
-            self.scaled(functools.partial(_zero_unless, condition)).replace(gate=gate)
-        )
+        end, result = run(self.zero_unless(condition).replace(gate=gate))
         return end.unguarded().replace(gate=self.gate), result
+
+    def zero_unless(self, condition: Array) -> "Flow":
+        return self.scaled(functools.partial(_zero_unless, condition))
 
     def unguarded(self) -> "Flow":
         """This flow outside its guard, so with no updates on a skipped step."""
@@ -250,6 +272,22 @@ class Flow:
 @jax.jit
 def _add_rounded(param: Array, update: Array) -> Array:
     return cast_like(add(param, update), param)
+
+
+@jax.jit
+def _add_as_caller(param: Array, update: Array) -> Array:
+    return _add_rounded(param, narrowed(update, param.dtype))
+
+
+@jax.jit
+def _nudged(update: Array, new: Array, allowed: Array) -> Array:
+    """`update`, a last digit further where its rounding would leave the parameter out of bounds."""
+    if jnp.iscomplexobj(update):
+        return update
+    rounded = widen(narrowed(update, new.dtype))
+    inwards = jnp.sign(shard_like(difference(allowed, new), update))
+    step = jax.lax.stop_gradient(inwards * abs(rounded) * float(jnp.finfo(new.dtype).eps))
+    return jnp.where(abs(step) > 0, rounded + step, update)
 
 
 def _is_in_range(param: Array, update: Array, new: Array) -> Array:

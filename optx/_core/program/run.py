@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from optx._core.backend.dispatch import PLATFORMS
 from optx._core.backend.gpu import GPU
-from optx._core.backend.sharding import is_on_host, wait_in_host_memory
+from optx._core.backend.sharding import is_on_host, switch, wait_in_host_memory
 from optx._core.program.jaxprs import (
     Program,
     Traced,
@@ -23,6 +23,7 @@ from optx._core.program.jaxprs import (
     is_array,
     is_staging,
     read,
+    type_of,
 )
 from optx._core.program.merging import run_merged
 from optx._core.program.skips import select_once
@@ -105,13 +106,9 @@ class Runner(abc.ABC):
     def tree_step(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         if eqn.primitive.name != "cond" or eqn.params.get("branches_platforms"):
             return bind(eqn, args)
-        # As operands of `switch`, replicated arrays would come to vary with its index.
-        index, *operands = args
-        branches = [
-            functools.partial(self.for_branches(eqn), x, *operands) for x in eqn.params["branches"]
-        ]
+        branches = [functools.partial(self.for_branches(eqn), x) for x in eqn.params["branches"]]
         with eqn.ctx.manager:
-            return lax.switch(index, branches)
+            return switch(args[0], branches, args[1:], [type_of(x) for x in eqn.outvars])
 
 
 class _XlaRunner(Runner):
