@@ -1,7 +1,24 @@
 """What to write in place of an Optax name that optx lacks."""
 
+from optx._core.config.hints import MANUAL
+
+_METRIC = 'optx.metrics(state)["{}"], with the name of your link'
+_INJECTED = 'state["inject_hyperparams"].hyperparams, or read them all with optx.metrics(state)'
+
+# Code that names these usually reaches into Optax's state or classes.
+_INSIDE = {
+    "MultiSteps": "optx.accumulate(tx, k), with every= and mean= for its keywords",
+    "MultiStepsState": 'state["accumulate"], whose phase is mini_step',
+    "ScaleByScheduleState": _METRIC.format("adamw/count") + ", for the step",
+    "InjectHyperparamsState": _INJECTED,
+    "InjectStatefulHyperparamsState": _INJECTED,
+    "MaskedNode": (
+        "optax.MaskedNode, and keep optax.partition or optax.masked around a link that tests for "
+        "it: optx's own put None in its place"
+    ),
+}
+
 _REPLACEMENTS = {
-    "MultiSteps": "optx.accumulate(tx, k)",
     "apply_if_finite": "optx.skip_nonfinite(tx)",
     "skip_not_finite": "optx.accumulate(optx.skip_nonfinite(tx), k)",
     "skip_large_updates": "optx.skip_spikes(tx)",
@@ -51,7 +68,7 @@ _IN_OPTAX = """
     per_example_global_norm_clip per_example_layer_norm_clip power_iteration safe_norm
     safe_root_mean_squares scale_gradient tree_map_params update_infinity_moment update_moment
     update_moment_per_elem_norm value_and_grad_from_state
-    ApplyEvery MaskOrFn MaskedNode ShouldSkipUpdateFunction TransformInitFn TransformUpdateFn
+    ApplyEvery MaskOrFn ShouldSkipUpdateFunction TransformInitFn TransformUpdateFn
     TransformUpdateExtraArgsFn WrappedSchedule ZoomLinesearchInfo
 """
 _IN_CONTRIB = """
@@ -68,6 +85,8 @@ def missing_name(name: str) -> AttributeError:
 
 
 def _hint(name: str) -> str:
+    if name in _INSIDE:
+        return f". Write {_INSIDE[name]}. {MANUAL}"
     if name in _REPLACEMENTS:
         return f". Write {_REPLACEMENTS[name]}."
     if name in _MODULES:
@@ -78,6 +97,7 @@ def _hint(name: str) -> str:
     if name.endswith("State"):
         return (
             ". A state is a dict keyed by link name: read it with optx.metrics(state), annotate it "
-            "as optx.OptState, and convert one of Optax's with optx.carry_over."
+            "as optx.OptState, shard it with optx.state_shardings, and convert one of Optax's with "
+            f"optx.carry_over. {MANUAL}"
         )
     return ""

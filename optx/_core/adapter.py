@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import Tree
 from optx._core.flow import Flow
+from optx._core.flow.boundary import example_axes
+from optx._core.keywords import keywords_for
 from optx._core.link import Link
 from optx._core.numerics.arithmetic import squarable
 from optx._core.numerics.dtypes import cast, wide_dtype, widen
@@ -63,7 +65,10 @@ class Adapter(Link):
     def _run(self, flow: Flow, state: Tree) -> tuple[Flow, Tree]:
         # The pair's state has a place for every parameter, so a skipped one gets a zero gradient.
         params = map_leaves(widen, flow.params)
-        grads = combine(map_leaves(jnp.zeros_like, params), map_leaves(widen, flow.updates))
+        zeros = map_leaves(jnp.zeros_like, params)
+        if examples := next(filter(None, map_leaves(example_axes, flow.updates, params)), None):
+            zeros = map_leaves(lambda x: jnp.broadcast_to(x, examples + x.shape), zeros)
+        grads = combine(zeros, map_leaves(widen, flow.updates))
         grads = combine(grads, map_leaves(lambda g, p: cast(g, wide_dtype(p)), grads, params))
         if flow.is_guarded and any(map(is_trainable, jax.tree.leaves(state))):
             grads = map_leaves(squarable, grads)  # as for a rule, since the state may sum squares
@@ -72,14 +77,15 @@ class Adapter(Link):
             flow.layout.build(grads),
             state,
             flow.layout.build(params) if flow.has_params else None,
-            flow.extra,
+            keywords_for(flow, present(grads)),
         )
         if operator.eq(jax.tree.structure(new_state), jax.tree.structure(state)):
             new_state = jax.tree.map(_same_type, new_state, state)
             new_state = _with_skipped_leaves_kept(new_state, state, flow, grads)
         updates = mask_leaves(flow.layout.read(updates, "updates"), present(flow.updates))
-        for path, update, grad in zip(flow.layout.paths, updates, grads):
-            if update is not None and jnp.shape(update) != grad.shape:
+        reduced = _reduced_shapes(flow, grads, updates)
+        for path, update, grad, shape in zip(flow.layout.paths, updates, grads, reduced):
+            if update is not None and jnp.shape(update) not in (grad.shape, shape):
                 raise ValueError(
                     f"{self!r} turned a gradient of shape {grad.shape} for {show(path)} into an "
                     f"update of shape {jnp.shape(update)}. Both must have the parameter's shape."
@@ -101,6 +107,15 @@ class Adapter(Link):
 
 
 GradientTransformation._adapter = Adapter
+
+
+def _reduced_shapes(flow: Flow, grads: Leaves, updates: Leaves) -> Leaves:
+    """The shapes that the updates have if the link has reduced per-example gradients."""
+    if flow.has_params:
+        return map_leaves(jnp.shape, flow.params)
+    # Without parameters, the sign of it is that every leaf has lost the same first axis.
+    lost = set(map_leaves(lambda g, u: example_axes(g, jnp.asarray(u)), grads, updates)) - {None}
+    return map_leaves(lambda g: g.shape[1:] if len(lost) == 1 else g.shape, grads)
 
 
 def _with_skipped_leaves_kept(new: Tree, old: Tree, flow: Flow, grads: Leaves) -> Tree:

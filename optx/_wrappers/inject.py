@@ -1,5 +1,6 @@
 """Hyperparameters that live in the state."""
 
+import contextlib
 import functools
 import inspect
 import numbers
@@ -13,7 +14,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optx._core.chain import as_link
-from optx._core.config.arguments import OneOf, Whole
+from optx._core.config.arguments import Check, OneOf, Whole
 from optx._core.config.base import by_value, check_in
 from optx._core.flow import REINITIALISE, Flow
 from optx._core.link import Link, Sequential
@@ -25,8 +26,12 @@ from optx._core.transformation import GradientTransformation
 from optx._core.tree.by_path import by_path
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
+from optx._schedules.power import power_decay
+from optx._wrappers.ema import ema
 
 RATE = "learning_rate"
+# These pass for a number or, being callable, for a schedule.
+_NEVER_INJECTED = bool | type | by_path | jax.sharding.Mesh
 
 
 def inject_hyperparams(
@@ -46,8 +51,8 @@ def inject_hyperparams(
     Args:
         inner_factory: A function that returns a transformation, such as `adamw`.
         static_args: The arguments to pass on as they are: integers that decide shapes, and
-            functions that are not schedules. Masks, dtypes, `by_path`s and the integers of optx's
-            own rules need not be listed.
+            functions that are not schedules. Masks, dtypes, meshes, `by_path`s, and such arguments
+            of optx's own transformations need not be listed.
         hyperparam_dtype: The dtype to keep them in, if wider than float32. By default, float32
             unless the parameters are wider.
 
@@ -127,7 +132,7 @@ class Injected(Link):
             for name, value in self.arguments.items()
             if name not in self.static_args
             and _is_hyperparameter(name, value)
-            and not _decides_shapes(self.factory, name, value)
+            and not _is_static(self.factory, name, value)
         }
 
     @functools.cached_property
@@ -187,6 +192,7 @@ class Injected(Link):
             if callable(given):
                 values[name] = self._own_value(name, state.steps, states, dtype, flow.extra)
             values[name] = _as_stored(name, values[name], dtype)
+        values |= self._power_decays(values, state.steps)
         if callable(self._injected.get(RATE)):
             own_rate = values[RATE]
             values[RATE] = jnp.where(state.pinned_rate < 0, own_rate, state.pinned_rate)
@@ -194,6 +200,17 @@ class Injected(Link):
         flow, inner = self._build(values).run(flow, state.inner)
         steps = safe_increment(state.steps)
         return flow, InjectState(steps, values, states, own_rate, state.pinned_rate, inner)
+
+    def _power_decays(self, values: Mapping[str, Array], steps: Array) -> dict[str, Array]:
+        """`ema` reads a `power_decay` at the number of its averages, but gets only a value here."""
+        names = [name for name, given in self._injected.items() if isinstance(given, power_decay)]
+        links = self._build(values).all() if names else ()
+        return {
+            name: self._own_value(name, steps // link.every, {}, values[name].dtype, {})
+            for link in links
+            for name in names
+            if isinstance(link, ema) and link.decay is values[name]
+        }
 
     def _reset(self, layout: Layout, params: Leaves, state: InjectState) -> InjectState:
         inner = self._build(state.hyperparams).reset(layout, params, state.inner)
@@ -207,20 +224,32 @@ class Injected(Link):
 
 
 def _is_hyperparameter(name: str, value: Any) -> bool:
-    if name == "mask" or name.endswith("_mask") or isinstance(value, bool | type | by_path):
+    if name == "mask" or name.endswith("_mask") or isinstance(value, _NEVER_INJECTED):
         return False
     if isinstance(value, Array | np.ndarray):
         return jnp.issubdtype(value.dtype, jnp.number)  # not a flag, or a random key
     return callable(value) or isinstance(value, numbers.Real)
 
 
-def _decides_shapes(factory: Callable[..., Any], name: str, value: Any) -> bool:
-    """Whether one of our own factories declares that this argument cannot be traced."""
+def _is_static(factory: Callable[..., Any], name: str, value: Any) -> bool:
+    """Whether one of our own factories declares that this argument is no traced number."""
     if isinstance(factory, functools.partial):
-        return _decides_shapes(factory.func, name, value)
+        return _is_static(factory.func, name, value)
     field = getattr(factory, "__dataclass_fields__", {}).get(name)
     check = None if field is None else check_in(field.type, value)
+    if field is not None and callable(value) and not _takes_numbers(check, name):
+        return True
     return isinstance(check, Whole) and check.static
+
+
+def _takes_numbers(check: Check | None, name: str) -> bool:
+    if check is None:
+        return name not in ("param_labels", "routes", "stacked")  # functions of the parameters
+    for number in (0.5, 1, 2**20):
+        with contextlib.suppress(TypeError, ValueError):
+            check(name, number)
+            return True
+    return False
 
 
 def _has_state(schedule: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from optx._core.chain import as_link
 from optx._core.config.arguments import Flag
 from optx._core.flow import REINITIALISE, Flow
+from optx._core.keywords import cut_down
 from optx._core.link import Link, Sequential
 from optx._core.order import Trait
 from optx._core.state import PartitionState
@@ -34,6 +35,9 @@ class partition(Link):
 
     A group under `set_to_zero()` is frozen: no link changes it afterwards, and none keeps state
     for it. Labels name the groups in `metrics`, and in the `name=` of the other accessors.
+
+    A link of your own gets `None` for the other groups' leaves. If it tests for
+    `optax.MaskedNode`, keep `optax.partition`, which takes optx's links too.
 
     Args:
         transforms: A dict from label to transformation.
@@ -121,10 +125,9 @@ class partition(Link):
 
 def flow_for_part(flow: Flow, own: list[bool], masks_extra: bool) -> Flow:
     """`flow` cut down to some leaves; with `masks_extra`, in its parameter-shaped keywords too."""
-    extra = dict(flow.extra)
-    for name, value in flow.extra.items() if masks_extra else ():
-        if (layout := Layout(value)).paths == flow.layout.paths:
-            extra[name] = layout.build(mask_leaves(layout.leaves, own))
+    extra = flow.extra
+    if masks_extra:
+        extra = {name: cut_down(value, flow.layout, own) for name, value in extra.items()}
     return flow.restricted(own).replace(extra=extra, is_routed=True)
 
 

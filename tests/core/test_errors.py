@@ -38,7 +38,7 @@ AT_CONSTRUCTION = {
     "ema(1.5)": "ema: decay.*1.5",
     "lookahead(sync_period=0)": "sync_period must be a whole number from 1",
     "lookahead(sync_period=2.5)": "sync_period.*2.5",
-    "lookahead(slow_step_size=1.5)": "slow_step_size.*1.5",
+    "lookahead(slow_step_size=-1.5)": "slow_step_size.*-1.5",
     "lookahead(5, 0.5)": r"lookahead: inner.*got 5.*sync_period=5",
     "lookahead(reset_state=True)": r"lookahead\(opt, reset_state=True\)",
     "accumulate(sgd(0.1), 0)": "every",

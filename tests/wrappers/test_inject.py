@@ -133,3 +133,33 @@ def test_mistakes():
     state.hyperparams["lr"] = 0.5
     with pytest.raises(ValueError, match=r"must have the keys \['learning_rate'\]"):
         SGD(0.1).step(ZERO, ZERO, state)
+
+
+@pytest.mark.parametrize(
+    "factory", [optx.ema, lambda decay, every: optx.chain(optx.ema(decay, every=every))]
+)
+def test_an_injected_power_decay_keeps_its_width(factory):
+    tx = optx.inject_hyperparams(factory)(optx.power_decay(0.1), every=10)
+
+    def step(carry, _):
+        return tx.step(1.0, *carry), None
+
+    (params, state), _ = jax.lax.scan(step, (ZERO, tx.init(ZERO)), length=1000)
+    # Karras et al. give gamma = 6.94 for this width, and the first n of 100 this share.
+    weights = np.diff((np.arange(101) / 100) ** 7.94)
+    assert optx.eval_params(state, params) == pytest.approx(weights @ np.arange(10, 1001, 10), 1e-3)
+
+
+@pytest.mark.parametrize("factory", [optx.muon, lambda rate, mesh: optx.muon(rate, mesh=mesh)])
+def test_a_mesh_is_no_schedule(factory):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "x")
+    tx, params = optx.inject_hyperparams(factory)(0.02, mesh=mesh), jnp.ones((2, 2))
+    state = jax.eval_shape(tx.init, params)
+    assert "mesh" not in state.hyperparams
+    assert types(jax.eval_shape(tx.step, params, params, state)[1]) == types(state)
+
+
+def test_a_function_is_a_schedule_only_where_a_number_may_stand():
+    tx = optx.inject_hyperparams(optx.project)(jnp.abs)
+    assert tx.step(-2.0, ZERO, tx.init(ZERO))[0] == 2
+    assert optx.inject_hyperparams(optx.adam)(0.1, eps=RAMP).init(ZERO).hyperparams["eps"] == 1

@@ -47,8 +47,15 @@ def _as_array(leaf: Any) -> Array:
 
 
 def enter(
-    grads: Tree, params: Tree, extra: Mapping[str, Any], *, applies: bool, noun: str = "gradient"
+    grads: Tree,
+    params: Tree,
+    extra: Mapping[str, Any],
+    *,
+    applies: bool,
+    noun: str = "gradient",
+    per_example: bool = False,
 ) -> Flow:
+    """With `per_example`, a gradient may have leading axes that its parameter lacks."""
     if params is None:
         layout = Layout(grads, f"{noun}s")
         nothing = [None] * len(layout.leaves)
@@ -60,7 +67,7 @@ def enter(
             updates[index] = None
             if not is_array(layout.leaves[index]):
                 arrays[index] = None  # a setting, such as the rate in Equinox's Dropout
-        elif fault := _fault_in(update, param):
+        elif fault := _fault_in(update, param, per_example):
             raise ValueError(f"The {noun} for {show(layout.paths[index])} {fault}")
         else:
             updates[index] = _as_array(
@@ -69,10 +76,27 @@ def enter(
     return Flow(layout, arrays, updates, [None] * len(arrays), extra, applies)
 
 
-def _fault_in(update: Any, param: Array) -> str | None:
+def example_axes(update: Array, param: Array) -> tuple[int, ...]:
+    """The sizes of the leading axes that `update` has beyond those of `param`."""
+    return np.shape(update)[: max(np.ndim(update) - param.ndim, 0)]
+
+
+def per_example_error(flow: Flow) -> ValueError | None:
+    """If `flow` holds per-example gradients, the error for a step that does not reduce them."""
+    for index, (param, update) in enumerate(zip(flow.params, flow.updates)):
+        if param is not None and update is not None and update.shape != param.shape:
+            return ValueError(
+                f"The gradient for {show(flow.layout.paths[index])} {_fault_in(update, param)} "
+                "Per-example gradients need a link that reduces them, such as Optax's "
+                "differentially_private_aggregate, ahead of any that keeps a sum or a moment."
+            )
+    return None
+
+
+def _fault_in(update: Any, param: Array, per_example: bool = False) -> str | None:
     if not is_array(update) and not isinstance(update, int | float | complex):
         return f"must be an array or None, got {update!r}."
-    if np.shape(update) != param.shape:
+    if np.shape(update) != (example_axes(update, param) if per_example else ()) + param.shape:
         return (
             f"has shape {np.shape(update)}, but the parameter has shape {param.shape}. "
             "They must be equal: optx does not broadcast."
@@ -92,6 +116,10 @@ def updates_after(start: Flow, results: Leaves, grads: Tree) -> Tree:
     templates = combine(start.updates, start.params)
     unused = mask_leaves(start.layout.read(grads, "gradients"), (u is None for u in results))
     nothing = map_leaves(lambda leaf, _: _no_change(leaf), start.layout.leaves, unused)
+    if not start.has_params and any(map_leaves(example_axes, templates, results)):
+        # The gradients were per example, and are all that tells the parameters' shapes.
+        nothing = map_leaves(lambda x: x[0] if np.ndim(x) else x, nothing)
+        templates = map_leaves(lambda x, new: cast(new, x.dtype), templates, results)
     return start.layout.build(combine(nothing, map_leaves(cast_like, results, templates)))
 
 

@@ -13,6 +13,8 @@ from optx._core.config.arguments import Tree
 _VARIABLE = ("flax.nnx", "Variable")
 _AXIS_METADATA = ("flax.core.meta", "AxisMetadata")
 _PARTITIONED = ("flax.core.meta", "Partitioned")
+_BRIDGED = ("flax.nnx.bridge.variables", "NNXMeta")
+_SHARDING_KEYS = ("out_sharding", "optimizer_sharding")
 
 
 def _is_a(node: object, module: str, name: str) -> bool:
@@ -24,12 +26,19 @@ def is_box(node: object) -> bool:
     return _is_a(node, *_VARIABLE) or _is_a(node, *_AXIS_METADATA)
 
 
+def opened(leaves: list[Tree]) -> list[Tree]:
+    """`leaves` with the array in place of each box that JAX takes for a leaf: `hijax=True`."""
+    variable = getattr(sys.modules.get(_VARIABLE[0]), _VARIABLE[1], ())
+    values = (x.get_value() if isinstance(x, variable) else x for x in leaves)
+    return [value if hasattr(value, "dtype") else x for value, x in zip(values, leaves)]
+
+
 def unboxed(tree: Tree) -> Tree:
     """`tree` with each box around a single array replaced by that array."""
 
     def unbox(node: Tree) -> Tree:
         inside = jax.tree.leaves(node, lambda x: x is None)
-        return inside[0] if len(inside) == 1 else node
+        return opened(inside)[0] if len(inside) == 1 else node
 
     return jax.tree.map(unbox, tree, is_leaf=is_box)
 
@@ -47,9 +56,13 @@ def refit_boxes(slots: Tree, params: Tree) -> Tree:
         shapes = (arrays[0].shape, arrays[1].shape)
         if _is_a(box, *_PARTITIONED):
             return box.replace(names=shared_axes(box.names, *shapes))
+        if _is_a(box, *_BRIDGED):
+            specs = {k: x for k in _SHARDING_KEYS if (x := box.metadata.get(k)) is not None}
+            refitted = {key: _refit_sharding(spec, *shapes) for key, spec in specs.items()}
+            return box.replace(metadata={**box.metadata, **refitted})
         if _is_a(box, *_VARIABLE):
             box = box.copy()
-            for key in ("out_sharding", "optimizer_sharding"):
+            for key in _SHARDING_KEYS:
                 if (sharding := box.get_metadata().get(key)) is not None:
                     box.set_metadata(key, _refit_sharding(sharding, *shapes))
         return box

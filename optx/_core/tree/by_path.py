@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -26,7 +27,8 @@ class by_path(Config):
 
     Args:
         rules: A dict from glob to value. A glob must match the whole path, and its `*` crosses
-            `/`. The first match wins. A glob that matches no leaf is an error.
+            `/`. The first match wins. A glob that matches no leaf is an error, and one whose
+            leaves all go to earlier globs draws a warning.
         default: The value where nothing matches.
 
     Examples:
@@ -44,16 +46,30 @@ class by_path(Config):
     def __call__(self, params: Tree) -> Tree:
         layout = Layout(params)
         paths = ["/".join(path) for path in layout.paths]
-        absent = tuple(f"{path}/" for path, x in zip(paths, layout.leaves) if x is None)
-        chosen: dict[str, object] = {}
-        for pattern, value in self.rules.items():
-            matches = [path for path in paths if fnmatch.fnmatchcase(path, pattern)]
+        holes = ["/".join(path) for path in layout.holes]
+        absent = tuple(f"{path}/" for path in holes)
+        winners: dict[str, str] = {}
+        for pattern in self.rules:
+            matches = [path for path in (*paths, *holes) if fnmatch.fnmatchcase(path, pattern)]
             if not matches and not pattern.startswith(absent):
                 raise ValueError(
                     f"by_path: {pattern!r} matches no leaf. The nearest paths are "
                     f"{nearest(pattern, layout.paths)}. A glob must match a whole path: "
                     "write 'encoder/*' for everything under 'encoder'."
                 )
-            chosen = dict.fromkeys(matches, value) | chosen
-        values = [chosen.get(path, self.default) for path in paths]
+            if all(path in winners for path in matches):
+                self._warn_if_overruled(pattern, [winners[path] for path in matches])
+            winners = dict.fromkeys(matches, pattern) | winners
+        values = [self.rules[winners[path]] if path in winners else self.default for path in paths]
         return layout.build(mask_leaves(values, present(layout.leaves)))
+
+    def _warn_if_overruled(self, pattern: str, winners: list[str]) -> None:
+        for winner in dict.fromkeys(winners):
+            is_fallback = fnmatch.fnmatchcase(winner, pattern)  # as a last "*" is
+            if not is_fallback and by_value(self.rules[winner]) != by_value(self.rules[pattern]):
+                warnings.warn(
+                    f"by_path: {pattern!r} never wins, since the first match does, and each of its "
+                    f"leaves matches an earlier glob. Put it before {winner!r}, or remove it.",
+                    stacklevel=3,
+                )
+                return

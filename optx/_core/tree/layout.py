@@ -9,7 +9,15 @@ import jax
 import numpy as np
 
 from optx._core.config.arguments import Tree, is_traced
-from optx._core.tree.leaves import Leaves, combine, is_array, is_masked_node, is_trainable
+from optx._core.tree.boxes import opened
+from optx._core.tree.leaves import (
+    Leaves,
+    combine,
+    is_array,
+    is_masked_node,
+    is_sparse,
+    is_trainable,
+)
 from optx._core.tree.paths import (
     Path,
     flatten_with_paths,
@@ -29,13 +37,19 @@ class Layout:
 
     def __init__(self, tree: Tree, noun: str = "parameters") -> None:
         self._structure: Any  # mypy cannot resolve JAX's PyTreeDef
-        self.leaves, self._structure = jax.tree.flatten(tree, is_none)
+        leaves, self._structure = jax.tree.flatten(tree, is_none)
+        self.leaves: Leaves = opened(leaves)
         self.tree = tree
         self.noun = noun
 
     @functools.cached_property
     def paths(self) -> list[Path]:
         return [path for path, _ in flatten_with_paths(self.tree)]
+
+    @functools.cached_property
+    def holes(self) -> list[Path]:
+        """Where a leaf or a subtree may have been taken out: None, or Optax's `MaskedNode`."""
+        return [path for path, x in flatten_with_paths(self.tree, _is_hole) if _is_hole(x)]
 
     def build(self, leaves: Iterable[object]) -> Tree:
         return jax.tree.unflatten(self._structure, leaves)
@@ -44,10 +58,11 @@ class Layout:
         """The leaves of `tree` in our order. On either side, None may stand for a subtree."""
         leaves, structure = jax.tree.flatten(tree, is_none)
         if self._structure == structure:
-            return leaves
+            return opened(leaves)
         theirs, ours = _by_path(tree), _by_path(self.tree)
         missing, extra = _unmatched(ours, theirs), _unmatched(theirs, ours)
         if missing or extra:
+            _check_dense(tree, noun, ours)
             sides = ((missing, self.noun, noun), (extra, noun, self.noun))
             faults = [f"{show(p[0])} is in the {a} but not in the {b}" for p, a, b in sides if p]
             raise ValueError(
@@ -55,7 +70,7 @@ class Layout:
                 f"{', and '.join(faults)}."
             )
         self._check_keyless_nodes(tree, f"The {noun}")
-        return [theirs.get(path) for path in self.paths]
+        return opened([theirs.get(path) for path in self.paths])
 
     def write(self, tree: Tree, leaves: Leaves) -> Tree:
         """`tree`, keeping its own structure, with every leaf given in `leaves` replaced."""
@@ -88,7 +103,7 @@ class Layout:
             used.add(prefix)
             values.append(None if leaf is None or prefix is None else given[prefix])
         unused = {path: value for path, value in given.items() if path not in used}
-        if stray := unused and _unmatched(unused, _by_path(self.tree)):
+        if stray := unused and self._strays(unused):
             raise ValueError(
                 f"{label} has an entry {show(stray[0])}, which is not in the {self.noun} "
                 f"(nearest: {nearest('/'.join(stray[0]), self.paths)})."
@@ -107,6 +122,11 @@ class Layout:
                     f"got {value!r} at {show(self.paths[index])}."
                 )
         return [bool(value) for value in values]
+
+    def _strays(self, entries: dict[Path, object]) -> list[Path]:
+        """The entries that name no part of our tree, not even one that has been emptied."""
+        emptied = {prefix for path in self.holes for prefix in prefixes(path)}
+        return [path for path in _unmatched(entries, _by_path(self.tree)) if path not in emptied]
 
     @functools.cached_property
     def _nodes(self) -> set[Path]:
@@ -148,13 +168,23 @@ def _children(node: tuple[object, ...], path: Path) -> dict[Path, object]:
     return {(*path, str(key)): child for key, child in zip(keys, node)}
 
 
-def _by_path(tree: Tree) -> dict[Path, object]:
-    def is_hole(node: object) -> bool:
-        return node is None or is_masked_node(node)
+def _is_hole(node: object) -> bool:
+    return node is None or is_masked_node(node)
 
-    leaves = flatten_with_paths(tree, is_hole)
+
+def _check_dense(tree: Tree, noun: str, ours: dict[Path, object]) -> None:
+    for path, node in flatten_with_paths(tree, is_sparse):
+        if is_sparse(node) and path in ours:
+            raise ValueError(
+                f"The {noun} hold a sparse {type(node).__name__} at {show(path)}, where the "
+                "parameter is dense. Pass its .todense()."
+            )
+
+
+def _by_path(tree: Tree) -> dict[Path, object]:
+    leaves = flatten_with_paths(tree, _is_hole)
     _check_distinct([path for path, _ in leaves])
-    return {path: None if is_hole(x) else x for path, x in leaves}
+    return {path: None if _is_hole(x) else x for path, x in leaves}
 
 
 def _check_distinct(paths: list[Path]) -> None:

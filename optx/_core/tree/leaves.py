@@ -1,5 +1,6 @@
 """Flat lists of leaves, and what counts as an array."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +27,11 @@ def is_trainable(leaf: object) -> bool:
 def is_masked_node(node: object) -> bool:
     """Whether it is an empty named tuple, which Optax puts where a leaf has been masked out."""
     return getattr(type(node), "_fields", None) == ()
+
+
+def is_sparse(node: object) -> bool:
+    # Importing the module is slow, and such an array can exist only if the user has.
+    return isinstance(node, getattr(sys.modules.get("jax.experimental.sparse"), "JAXSparse", ()))
 
 
 def combine(base: Sequence[object], top: Sequence[object]) -> Leaves:
