@@ -31,6 +31,7 @@ class offload(Wrapper):
 
     All of that state crosses over and back on each call, so put `accumulate` outside. A link that
     needs every leaf at once, such as a global norm after the rule, keeps more on the device.
+    Ordered prints and callbacks in a step keep their order between steps, but not within one.
 
     Examples:
         >>> tx, params = optx.offload(optx.adamw(1e-3)), jnp.ones(4)

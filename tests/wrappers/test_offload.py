@@ -132,6 +132,7 @@ def test_pmap_cannot_keep_the_state_on_the_host_and_says_so():
 def test_an_ordered_callback_in_a_schedule():
     def rate(step):
         jax.debug.callback(seen.append, step, ordered=True)
+        jax.debug.print("{}", step, ordered=True)
         return 0.5
 
     seen, tx, params = [], optx.offload(optx.sgd(rate, 0.9)), [jnp.ones(2), jnp.ones(3)]

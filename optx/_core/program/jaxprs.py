@@ -156,6 +156,15 @@ def without(program: Program, eqns: list[JaxprEqn]) -> Program:
     return program._replace(eqns=kept, outputs=[*map(current, program.outputs)])
 
 
+def unordered(eqn: JaxprEqn) -> JaxprEqn:
+    """A print or a debug callback without its token, which JAX cannot lower beside host memory."""
+    if name_of(eqn) == "debug_callback":
+        (plain,) = jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+        return eqn.replace(params=eqn.params | {"effect": plain})
+    is_print = name_of(eqn) == "debug_print"
+    return eqn.replace(params=eqn.params | {"ordered": False}) if is_print else eqn
+
+
 def name_of(eqn: JaxprEqn) -> str:
     return eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
 

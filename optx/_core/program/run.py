@@ -24,6 +24,7 @@ from optx._core.program.jaxprs import (
     is_staging,
     read,
     type_of,
+    unordered,
 )
 from optx._core.program.merging import run_merged
 from optx._core.program.skips import select_once
@@ -119,6 +120,8 @@ class _XlaRunner(Runner):
 
     def __call__(self, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
         program = select_once(flatten(jaxpr, self._platform, waits=not self._is_gpu))
+        if jaxpr.effects and any(map(is_on_host, args)):
+            program = program._replace(eqns=[*map(unordered, program.eqns)])
         return self.run(program, split(program), args)
 
     def for_branches(self, cond: JaxprEqn) -> Runner:
