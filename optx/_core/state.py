@@ -11,6 +11,7 @@ from jax import Array
 
 from optx._core.config.arguments import Tree
 from optx._core.records import EvalWeights, Rank, Record, State, record
+from optx._core.storage.slots import decode_tree
 
 NOT_PINNED = -1.0
 
@@ -29,6 +30,16 @@ class RuleState(NamedTuple):
             return {"count": self.steps}
         rate = jnp.where(self.pinned_rate < 0, self.learning_rate, self.pinned_rate)
         return {"count": self.steps, "learning_rate": rate}
+
+    def __getattr__(self, name: str) -> Tree:
+        """A slot by its name, as in Optax's `state.mu`. For 8-bit codes, the values they hold."""
+        slots = self.slots if isinstance(self.slots, dict) else {}
+        if name not in slots:
+            raise AttributeError(
+                f"RuleState has no {name!r}. Its fields are {self._fields}, and its slots "
+                f"{tuple(slots)}. optx.metrics(state) has the count and the learning rate."
+            )
+        return decode_tree(name, slots)
 
 
 @record()

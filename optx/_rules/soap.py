@@ -1,7 +1,7 @@
 """SOAP."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,6 +23,8 @@ from optx._core.numerics.arithmetic import decayed, safe_divide, sqrt, square, u
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import first_moment, second_moment
 
+Axes: TypeAlias = int | list[int]
+
 # The largest gap between two stored values, as a share of either.
 _SPACING = {"bfloat16": 2.0**-7, "int8": 2.0**-3}
 
@@ -32,11 +34,19 @@ def _preconditioned(x: Array, h: Hyper) -> list[int]:
     return [axis for axis, size in enumerate(sizes) if 1 < size <= h.max_precond_dim]
 
 
+def _product(x: Array, y: Array, axes: tuple[Axes, Axes] = (1, 0)) -> Array:
+    """In full float32, since an accelerator's default products round their operands.
+
+    That would leak large directions into those where `v` is tiny, and the step divides by `v`.
+    """
+    return jnp.tensordot(x, y, axes, precision=lax.Precision.HIGHEST)
+
+
 def _along(x: Array, axis: int, matrix: Array) -> Array:
     """Multiplies each row of `x` that runs along `axis` by `matrix`."""
     if axis == 0:
-        return jnp.tensordot(matrix, x, (0, 0))
-    return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 0)), -1, axis)
+        return _product(matrix, x, (0, 0))
+    return jnp.moveaxis(_product(x, matrix, (axis, 0)), -1, axis)
 
 
 class soap(Rule):
@@ -50,7 +60,11 @@ class soap(Rule):
     `QL` and `QR` start as the identity, so the first step is AdamW's. After it they become the
     eigenvectors of `L` and `R`; every `precondition_frequency` steps from then on, `QL` becomes
     the Q factor of `L QL`, and likewise `QR`. `v` is carried into each new basis as a variance.
-    Leaves with more axes get a basis for each; vectors get plain AdamW.
+    Leaves with more axes get a basis for each; vectors get plain AdamW. If a factorisation fails,
+    the old basis stays.
+
+    `jax.grad` through its steps holds the bases constant, so from the second step on it is an
+    approximation: it leaves out how earlier gradients turned them.
 
     Args:
         b2: The decay of `v`, `L` and `R`.
@@ -105,7 +119,7 @@ class soap(Rule):
         for axis, basis in bases.items():
             direction = _along(direction, axis, basis.T)
             others = [other for other in range(g.ndim) if other != axis]
-            gram = jnp.tensordot(g, g.conj(), (others, others))
+            gram = _product(g, g.conj(), (others, others))
             slots[f"gram_{axis}"] = update_moment(slots[f"gram_{axis}"], gram, h.b2)
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.mask, h.cautious_decay)
 
@@ -122,14 +136,19 @@ class soap(Rule):
         # A factorisation squares the entries again. A power of two keeps that in range, exactly.
         _, exponent = jnp.frexp(jnp.max(gram.diagonal().real))
         gram *= jnp.ldexp(jnp.ones((), gram.real.dtype), jnp.clip(-exponent, -126, 126))
-        return branch(h.t == 1, lambda: eigenvectors(gram)[:, ::-1], lambda: q_factor(gram @ basis))
+        new = branch(
+            h.t == 1, lambda: eigenvectors(gram)[:, ::-1], lambda: q_factor(_product(gram, basis))
+        )
+        # JAX reports a factorisation that did not converge as NaN.
+        return jnp.where(jnp.isfinite(new).all(), new, basis)
 
     @staticmethod
     def refresh_slots(slots: Slots, h: Hyper) -> None:
         nu = slots.nu
         for axis in _preconditioned(nu, h):
             old, new = slots[f"basis_{axis}"], getattr(h, f"basis_{axis}")
-            slots[f"basis_{axis}"], nu = new, _along(nu, axis, square(old.T.conj() @ new))
+            overlap = _product(old.T.conj(), new)
+            slots[f"basis_{axis}"], nu = new, _along(nu, axis, square(overlap))
         slots.nu = nu
 
 

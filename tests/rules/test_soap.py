@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import assert_close, gradients, random_tree, train
+from tests.helpers import assert_close, gradients, is_finite, random_tree, train
 
 B1, B2, EPS, DECAY, RATE = 0.9, 0.8, 1e-8, 0.1, 0.05
 SHAPE = (5, 4)
@@ -103,3 +103,33 @@ def weight_error(state_dtype, steps=1500):
 
 def test_int8_state_solves_badly_scaled_least_squares():
     assert weight_error("int8") < 0.1
+
+
+@pytest.mark.full  # the test above is a smaller one of the same kind
+def test_int8_state_leaves_no_weight_far_off():
+    hessian, truth = (x.astype(np.float32) for x in least_squares(32, 1e-3))
+    tx = optx.soap(optx.cosine_decay_schedule(1e-2, 1000), weight_decay=0.0, state_dtype="int8")
+
+    def step(_, carry):
+        return tx.step(hessian @ (carry[0] - truth), *carry)
+
+    start = jnp.zeros((32, 32))
+    w = jax.lax.fori_loop(0, 1000, step, (start, tx.init(start)))[0]
+    assert np.abs(w - truth).max() < 0.1
+
+
+@pytest.mark.parametrize("name", ["eigenvectors", "q_factor"])
+def test_a_factorisation_that_fails_leaves_the_old_basis(name, monkeypatch):
+    class failing(optx.soap):  # a class of its own, so that no trace of the real one is reused
+        pass
+
+    monkeypatch.setattr(f"optx._rules.soap.{name}", lambda x: x * jnp.nan)
+    tx = optx.skip_nonfinite(failing(RATE, precondition_frequency=1))
+    start, grads = random_tree(shapes=SHAPE), gradients(2, shapes=SHAPE)
+    params, state = train(tx, start, grads[: 1 + (name == "q_factor")])
+    basis = state["skip_nonfinite"].inner["failing"].basis_1
+    assert is_finite((params, state))
+    if name == "eigenvectors":
+        assert_close(basis, np.eye(4))
+    else:  # still the first gradient's singular vectors
+        assert_close(abs(np.linalg.svd(grads[0])[2] @ basis), np.eye(4), atol=1e-4)

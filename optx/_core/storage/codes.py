@@ -7,7 +7,8 @@ ladder is the same for every scale, so a change of scale adds no error. Signed v
 a factor of 2**16 and squares (uint8) 2**32, so a moment and its square run out of range together.
 
 Below the lowest rung, a signed value becomes zero and a square goes up to that rung. Either way a
-step gets smaller. Rounding at random there would divide noise by a tiny, exact denominator.
+step gets smaller. Rounding at random there would divide noise by a tiny, exact denominator. The
+exception is a slow average, which `onto_ladder` helps over that gap.
 """
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from optx._core.numerics.rounding import (
     from_bits,
     noise,
     to_bits,
+    uniform,
 )
 
 _MANTISSA = 3
@@ -74,6 +76,13 @@ def moving_scale(
 
 def lowest_value(scale: Array, dtype: DTypeLike) -> Array:
     return _value(_bottom(scale, dtype) + 1)
+
+
+def onto_ladder(x: Array, lowest: Array, is_wanted: Array, key: Array) -> Array:
+    """Where wanted, rounds an `x` that is below the `lowest` rung to it or to zero, at random."""
+    x = lax.stop_gradient(x).astype(jnp.float32)
+    goes_up = is_wanted & (uniform(noise(key, x.shape)) * lowest < jnp.abs(x))
+    return jnp.where(goes_up & (jnp.abs(x) < lowest), jnp.where(x < 0, -lowest, lowest), x)
 
 
 def quantize(x: Array, scale: Array, dtype: DTypeLike, key: Array) -> Array:

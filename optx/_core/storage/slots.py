@@ -2,23 +2,28 @@
 
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from optx._core.backend.sharding import full_like
+from optx._core.backend.sharding import full_like, on_device
+from optx._core.config.arguments import Scalar, Tree
 from optx._core.numerics.arithmetic import clamp, square
 from optx._core.numerics.dtypes import cast, largest, widen
 from optx._core.numerics.rounding import straight_through
 from optx._core.storage import codes
 from optx._core.storage.arrays import narrowed
 from optx._core.tree.leaves import is_trainable
+from optx._core.tree.paths import is_none
 
 # The arrays that hold one leaf's slots. An 8-bit slot `mu` has a second array, `mu_scale`.
 Stored: TypeAlias = dict[str, Array]
 SCALE_SUFFIX = "_scale"
 _KEY_STRIDE = 0x6A09E667  # between the keys of one leaf's slots; any large odd number
+# Up to this decay, a moment's steps are large enough to leave zero unaided in 8 bits.
+_FAST_DECAY = 0.98
 
 
 def encode(name: str, x: Array, dtype: DTypeLike, key: Array | None) -> Stored:
@@ -50,6 +55,20 @@ def decode(name: str, stored: Stored) -> Array:
     if is_coded(name, stored):
         return codes.dequantize(stored[name], stored[name + SCALE_SUFFIX])
     return widen(stored[name]) if is_trainable(stored[name]) else stored[name]
+
+
+def decode_tree(name: str, trees: dict[str, Tree]) -> Tree:
+    """Slot `name` of every leaf, as it is stored, except that codes give way to their values."""
+    if name + SCALE_SUFFIX not in trees:
+        return trees[name]
+    leaves, structure = jax.tree.flatten(trees[name], is_none)
+    scales = jax.tree.leaves(trees[name + SCALE_SUFFIX], is_none)
+    return structure.unflatten(
+        codes.dequantize(on_device(x), on_device(scale))
+        if isinstance(scale, Array | np.ndarray) and x.dtype in (jnp.int8, jnp.uint8)
+        else x
+        for x, scale in zip(leaves, scales)
+    )
 
 
 def is_coded(name: str, stored: Stored) -> bool:
@@ -109,7 +128,7 @@ class Slots:
         self,
         name: str,
         x: Array,
-        decay: ArrayLike,
+        decay: Scalar,
         weight: ArrayLike | None = None,
         *,
         squared: bool = False,
@@ -129,12 +148,15 @@ class Slots:
         value, dtype = self._checked(name, value), self._stored[name].dtype
         peak = square(codes.rough_peak(root)) if squared else codes.rough_peak(x)
         scale = codes.moving_scale(self._stored[name + SCALE_SUFFIX], peak, decay, weight, key)
-        new = {name: codes.quantize(value, scale, dtype, key), name + SCALE_SUFFIX: scale}
+        newest, lowest = cast(weight * x, value.dtype), codes.lowest_value(scale, dtype)
+        kept, is_slow = value, decay > _FAST_DECAY
+        if dtype == jnp.int8 and is_slow is not False:
+            # Each step may be under the lowest rung though the average is heading far above it.
+            is_heading_up = abs(newest) >= (1 - decay) * cast(lowest, value.dtype)
+            kept = codes.onto_ladder(value, lowest, is_slow & is_heading_up, key)
+        new = {name: codes.quantize(kept, scale, dtype, key), name + SCALE_SUFFIX: scale}
         # An element too small for its block has no memory, but can still follow the newest `x`.
-        newest = cast(weight * x, value.dtype)
-        self._keep(
-            name, value, new, jnp.where(abs(newest) < codes.lowest_value(scale, dtype), newest, 0)
-        )
+        self._keep(name, value, new, jnp.where(abs(newest) < lowest, newest, 0))
         return self[name]
 
     def _key_for(self, name: str) -> Array | None:

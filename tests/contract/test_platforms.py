@@ -1,0 +1,106 @@
+"""What holds on a CPU holds with an accelerator's removed casts and rounded products."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import optx
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    gradients,
+    is_finite,
+    random_tree,
+    stack,
+    through_step,
+)
+from tests.platforms import on
+from tests.rules.test_soap import least_squares
+
+
+def test_the_evaluator_takes_both_liberties():
+    def program(x):
+        half = x.astype(jnp.float16)
+        in_a_loop = lax.fori_loop(0, 1, lambda _, y: y @ jnp.eye(2), x)
+        exact = jnp.matmul(x, jnp.eye(2), precision="highest")
+        return half.astype(jnp.float32), jnp.isinf(half), in_a_loop, exact
+
+    x = np.array([2.0**17, 1 + 2.0**-9], np.float32)
+    for platform, kept in [("cuda", x[1]), ("tpu", 1)]:
+        round_trip, overflows, product, exact = on(platform, program)(x)
+        assert_same_bits((round_trip, exact), (x, x))
+        assert overflows[0] and product[1] == kept
+
+
+@pytest.mark.full  # the tests below run the guards and SOAP through the evaluator
+def test_every_transformation_steps_as_on_a_cpu(tx):
+    """A bfloat16 leaf whose gradient is cast from float32, as in a backward pass."""
+    params = random_tree()
+    params["b"] = params["b"].astype(jnp.bfloat16)
+    # Exact in bfloat16, so that a removed cast of the gradient changes nothing.
+    grads = stack(jax.tree.map(lambda g: np.round(16 * np.array(g)) / 16, gradients(4)))
+
+    def run(params, grads):
+        def step(carry, g):
+            return through_step(tx, g | {"b": g["b"].astype(jnp.bfloat16)}, *carry), None
+
+        new, state = lax.scan(step, (params, tx.init(params)), grads)[0]
+        return new, optx.eval_params(state, new)
+
+    expected = jax.jit(run)(params, grads)
+    for platform in ("cuda", "tpu"):
+        for ours, theirs in zip(expected, on(platform, run)(params, grads)):
+            # Only Muon's iteration is meant to be narrower there.
+            assert_close(theirs["w"], ours["w"], atol=0.02 if "muon" in repr(tx) else 1e-4)
+            assert_close(theirs["b"], ours["b"], 2.0**-7, 1e-4)
+
+
+GUARDS = {
+    "loss_scale": optx.loss_scale,
+    "skip_nonfinite": optx.skip_nonfinite,
+    "skip_spikes": optx.skip_spikes,
+}
+INNER = {
+    "master": lambda: optx.master_weights(
+        optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(0.1))
+    ),
+    "plain": lambda: optx.adamw(0.1),
+}
+
+
+@pytest.mark.quick("loss_scale-master")
+@pytest.mark.parametrize("inner", INNER)
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_float16_overflow_is_skipped_or_taken_at_its_true_size(guard, inner):
+    tx, params = GUARDS[guard](INNER[inner]()), jnp.ones(2, jnp.float16)
+    scale, slope = 2.0**15, np.array([4, 1], np.float32)
+
+    def step(params, state, slope):
+        grads = jax.grad(lambda p: jnp.sum(scale * slope * p.astype(jnp.float32)))(params)
+        return tx.step(grads, params, state)
+
+    new, state = on("cuda", step)(params, tx.init(params), slope)
+    (nu,) = (x for path, x in jax.tree.leaves_with_path(state) if "'nu'" in str(path))
+    assert is_finite((new, nu))
+    if optx.metrics(state)[f"{guard}/skipped"]:
+        assert_same_bits((new, nu), (params, np.zeros(2, np.float32)))
+    else:
+        g = slope * (1 if guard == "loss_scale" else scale)
+        g = g / np.linalg.norm(g) if inner == "master" else g
+        assert_close(nu, 0.001 * g**2, 1e-4, 0)
+
+
+@pytest.mark.full  # the catalogue's SOAP and tests/rules/test_soap.py cover its products
+def test_soap_solves_badly_scaled_least_squares_with_a_tpus_products():
+    hessian, truth = (x.astype(np.float32) for x in least_squares(32, 1e-2))
+    tx = optx.soap(optx.cosine_decay_schedule(1e-2, 1000), weight_decay=0.0)
+
+    def solve(w):
+        def step(_, carry):
+            return tx.step(jnp.matmul(hessian, carry[0] - truth, precision="highest"), *carry)
+
+        return lax.fori_loop(0, 1000, step, (w, tx.init(w)))[0]
+
+    assert np.abs(on("tpu", solve)(jnp.zeros((32, 32))) - truth).max() < 0.004
