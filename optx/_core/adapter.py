@@ -1,5 +1,6 @@
 """Transformations from outside optx, held to the same rules for leaves and dtypes."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import Tree
 from optx._core.flow import Flow
 from optx._core.flow.boundary import example_axes
+from optx._core.holes import call_around_holes
 from optx._core.keywords import keywords_for
 from optx._core.link import Link
 from optx._core.numerics.arithmetic import squarable
@@ -59,7 +61,7 @@ class Adapter(Link):
         """The pair's state may be any tree, so it cannot be told from the parameters."""
 
     def _init(self, layout: Layout, params: Leaves) -> Tree:
-        state = self.functions[0](layout.build(map_leaves(init_weights, params)))
+        state = call_around_holes(self.functions[0], layout.build(map_leaves(init_weights, params)))
         return jax.tree.map(_own_array, state)
 
     def _run(self, flow: Flow, state: Tree) -> tuple[Flow, Tree]:
@@ -72,8 +74,8 @@ class Adapter(Link):
         grads = combine(grads, map_leaves(lambda g, p: cast(g, wide_dtype(p)), grads, params))
         if flow.is_guarded and any(map(is_trainable, jax.tree.leaves(state))):
             grads = map_leaves(squarable, grads)  # as for a rule, since the state may sum squares
-        updates, new_state = _call_with_accepted(
-            self.functions[1],
+        updates, new_state = call_around_holes(
+            functools.partial(_call_with_accepted, self.functions[1]),
             flow.layout.build(grads),
             state,
             flow.layout.build(params) if flow.has_params else None,

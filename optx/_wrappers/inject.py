@@ -237,19 +237,18 @@ def _is_static(factory: Callable[..., Any], name: str, value: Any) -> bool:
         return _is_static(factory.func, name, value)
     field = getattr(factory, "__dataclass_fields__", {}).get(name)
     check = None if field is None else check_in(field.type, value)
-    if field is not None and callable(value) and not _takes_numbers(check, name):
-        return True
+    if field is not None and callable(value):
+        # A function is a schedule only where a number may stand. A user's rule may not say.
+        return factory.__module__.startswith("optx.") if check is None else _refuses_numbers(check)
     return isinstance(check, Whole) and check.static
 
 
-def _takes_numbers(check: Check | None, name: str) -> bool:
-    if check is None:
-        return name not in ("param_labels", "routes", "stacked")  # functions of the parameters
-    for number in (0.5, 1, 2**20):
+def _refuses_numbers(check: Check) -> bool:
+    for number in (0.5, 1, 2**20):  # every range of ours holds one of these
         with contextlib.suppress(TypeError, ValueError):
-            check(name, number)
-            return True
-    return False
+            check("", number)
+            return False
+    return True
 
 
 def _has_state(schedule: Any) -> bool:

@@ -108,6 +108,15 @@ def test_a_subclass_may_pass_its_functions_to_new(by_keyword):
     assert_close(tx.step(ONE, ONE, tx.init(ONE))[0], ONE / 2)
 
 
+def test_or_to_init():
+    class Plain(optx.GradientTransformation):
+        def __init__(self, rate):
+            super().__init__(*optax.sgd(rate))
+
+    tx = optx.chain(Plain(0.5))
+    assert_close(tx.step(ONE, ONE, tx.init(ONE))[0], ONE / 2)
+
+
 def test_errors_lead_to_the_manual():
     class Hollow(optx.GradientTransformation):
         def __new__(cls):

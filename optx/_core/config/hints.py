@@ -38,3 +38,10 @@ def check_keywords(owner: str, names: Iterable[str]) -> None:
                 f"{owner} got an unexpected keyword argument {name!r}, which is Optax's. "
                 f"Write {hint}. {MANUAL}"
             )
+
+
+def for_params(params: object) -> str:
+    """What to add to the error for gradients that do not match `params`."""
+    if type(params).__name__ != "LookaheadParams":
+        return ""
+    return " Optax's lookahead needs optax.chain. optx.lookahead takes plain parameters."

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from optx._core.config import hints
 from optx._core.config.arguments import Tree, is_traced
 from optx._core.tree.boxes import opened
 from optx._core.tree.leaves import (
@@ -67,7 +68,7 @@ class Layout:
             faults = [f"{show(p[0])} is in the {a} but not in the {b}" for p, a, b in sides if p]
             raise ValueError(
                 f"The {noun} and the {self.noun} must have the same structure: "
-                f"{', and '.join(faults)}."
+                f"{', and '.join(faults)}.{hints.for_params(self.tree)}"
             )
         self._check_keyless_nodes(tree, f"The {noun}")
         return opened([theirs.get(path) for path in self.paths])
