@@ -9,6 +9,7 @@ import pathlib
 import shlex
 import subprocess
 import tempfile
+import threading
 
 import jax
 import jaxlib
@@ -16,21 +17,28 @@ import jaxlib
 TARGET = "optx_fused"  # the driver's name in a compiled step
 
 _HERE = pathlib.Path(__file__).parent
-_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w")
+# The last two undo options that `CXX` may bring along.
+_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w", "-fvisibility=default", "-fno-fast-math")
 # No fast-math: these change neither a result nor the order of any arithmetic.
 _LOOP_FLAGS = (
     *("-O2", "-funroll-loops", "-march=native", "-fopenmp-simd", "-fwrapv"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
 )
+_DRIVER_LOCK = threading.Lock()
 
 
 class BuildError(Exception):
     """There is no compiler, or it failed."""
 
 
-@functools.cache
 def driver() -> ctypes.CDLL:
     """Builds the driver if need be, and tells XLA of it."""
+    with _DRIVER_LOCK:  # XLA takes only one, and a second copy would have its own table of loops
+        return _driver()
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
     library = _library((_HERE / "driver.cc").read_text(), ("-O1", f"-I{jax.ffi.include_dir()}"))
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.optx_run), platform="cpu")
     return library
@@ -47,7 +55,10 @@ def load_loop(source: str) -> str:
 
 
 def compiler() -> tuple[str, ...]:
-    return tuple(shlex.split(os.environ.get("CXX") or "c++"))
+    try:
+        return tuple(shlex.split(os.environ.get("CXX", ""))) or ("c++",)
+    except ValueError as error:
+        raise BuildError(f"CXX is not a command: {error}") from None
 
 
 @functools.cache
@@ -66,24 +77,30 @@ def _library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
     with contextlib.suppress(OSError):
         for file in cache.glob(f"{key}-*.so"):
             if file.stem == f"{key}-{_digest(file.read_bytes())}":
-                return ctypes.CDLL(str(file))
+                return _load(file)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             built = pathlib.Path(scratch, f"{key}.so")
             options = *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-", "-o", str(built)
             _run([*command, *options], source)
             with contextlib.suppress(OSError):  # without a cache, the next process builds again
-                return ctypes.CDLL(str(_store(built.read_bytes(), cache, key)))
-            return ctypes.CDLL(str(built))
+                return _load(_store(built.read_bytes(), cache, key))
+            return _load(built)
     except OSError as error:
         raise BuildError(f"the build could not be loaded: {error}") from None
 
 
+def _load(file: pathlib.Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(file.absolute()))  # a bare name would be sought among system libraries
+
+
 def _store(contents: bytes, cache: pathlib.Path, key: str) -> pathlib.Path:
     cache.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=cache, delete=False) as file:
-        file.write(contents)
-    return pathlib.Path(file.name).replace(cache / f"{key}-{_digest(contents)}.so")  # atomically
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:  # a full disk leaves nothing behind
+        file = pathlib.Path(scratch, key)
+        file.write_bytes(contents)
+        file.chmod(0o600)
+        return file.replace(cache / f"{key}-{_digest(contents)}.so")  # atomically
 
 
 def _run(command: list[str], source: str) -> bytes:

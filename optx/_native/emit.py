@@ -63,12 +63,15 @@ def emit(leaf: LeafFunction, replaces: Sequence[int | None]) -> Loop:
     writer.run(leaf.eqns, values)
     for slot, (var, old) in enumerate(zip(leaf.outputs, replaces)):
         writer.store(var, slot, values[var], None if old is None else values[leaf.inputs[old]])
+    if writer.unknown:
+        raise UnknownPrimitiveError(f"the primitive {writer.unknown[0]!r} has no native form")
     return Loop(writer.source(), order, writer.constants)
 
 
 class _Writer:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.constants: list[float] = []
+        self.unknown: list[str] = []  # the primitives that it could not write
         self._shape = shape
         self._names = (f"v{i}" for i in itertools.count())
         self._once: list[str] = []
@@ -147,7 +150,9 @@ class _Writer:
         if not text:
             if name.startswith(_ACROSS) or name in ("device_put", "optimization_barrier"):
                 raise NotElementwiseError("it is not element-wise")
-            raise UnknownPrimitiveError(f"the primitive {name!r} has no native form")
+            # It deserves a warning only if all the rest turns out to be element-wise.
+            self.unknown.append(name)
+            return [_Value(next(self._names)) for _ in eqn.outvars]
         if name != "select_n" or operands[0].name not in self._scalars or dtype.kind in "biu":
             return [self._define(self._each_element, dtype, text)]
         text = "choose({0}, {2}, {1})".format(*(x.name for x in operands))

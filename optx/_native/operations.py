@@ -62,7 +62,10 @@ def expression(eqn: JaxprEqn, operands: list[str], literals: list[Literal | None
     name, is_float = eqn.primitive.name, jnp.issubdtype(source, jnp.floating)
     form = _special_form(eqn, source, result, literals)
     if name == "select_n":  # which keeps every bit
-        return "{0} ? {2} : {1}".format(*operands) if type_of(eqn.invars[0]).dtype == bool else None
+        is_binary = len(operands) == 3 and type_of(eqn.invars[0]).dtype == bool
+        return "{0} ? {2} : {1}".format(*operands) if is_binary else None
+    if name == "mul" and any(type_of(x).dtype != result for x in eqn.invars):
+        return None  # with `out_dtype`, where C++ would multiply in the operands' type
     form = form or _ANY_TYPE.get(name) or (_FLOATS if is_float else _INTEGERS).get(name)
     if form is None:
         return None

@@ -29,14 +29,17 @@ T = TypeVar("T")
 class Step:
     jaxpr: ClosedJaxpr
     pairs: Pairs
+    x64: bool  # as when it was traced: `enable_x64` may have ended by the time that it is lowered
 
     def ordinary(self, *args: Array) -> list[Array]:
-        return on_any_platform(self.jaxpr, args)
+        with jax.enable_x64(self.x64):
+            return on_any_platform(self.jaxpr, args)
 
     def native(self, *args: Array) -> list[Array]:
         try:
             build.driver()
-            return NativeRunner(self.pairs)(self.jaxpr, *args)
+            with jax.enable_x64(self.x64):
+                return NativeRunner(self.pairs)(self.jaxpr, *args)
         except build.BuildError as error:
             warn_once(str(error))
             return self.ordinary(*args)
@@ -47,7 +50,7 @@ def natively(function: Callable[[], T], old: Tree) -> T:
     if not is_staging():
         return function()
     traced = Traced(function)
-    step = Step(traced.jaxpr, traced.pairs(old))
+    step = Step(traced.jaxpr, traced.pairs(old), jax.config.read("jax_enable_x64"))
     if obstacle(traced.jaxpr):
         return traced.result(step.ordinary(*traced.args))
     return traced.result(fused_p.bind(*traced.args, step=step))
@@ -85,6 +88,18 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Tree], *, step: Step) -> t
     return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in slopes]
 
 
+def _transpose(cotangents: Sequence[Tree], *args: Tree, step: Step) -> list[Array | None]:
+    linear = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+
+    def of_linear(values: dict[int, Array]) -> dict[int, Array]:
+        results = step.ordinary(*(values.get(i, x) for i, x in enumerate(args)))
+        return {i: results[i] for i in given}
+
+    (found,) = jax.linear_transpose(of_linear, linear)(given)
+    return [found.get(i) for i in range(len(args))]
+
+
 def _batch(args: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> tuple[Tree, Tree]:
     """Results that depend on nothing batched, such as counters, must come back unbatched."""
     is_batched: list[bool] = []
@@ -95,11 +110,13 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> 
         is_batched[:] = batched[0]
         return results, batched[0]
 
-    results = jax.vmap(lambda *args: note(step.ordinary(*args)), tuple(axes))(*args)
-    flags = is_batched or [False] * len(results)
-    return [x if flag else x[0] for x, flag in zip(results, flags)], [
-        0 if x else None for x in flags
-    ]
+    def apart(*args: Array) -> tuple[dict[int, Array], dict[int, Array]]:
+        shared = dict(enumerate(note(step.ordinary(*args))))
+        return {i: shared.pop(i) for i, flag in enumerate(is_batched) if flag}, shared
+
+    batched, shared = jax.vmap(apart, tuple(axes), (0, None))(*args)
+    results = [x for _, x in sorted((batched | shared).items())]
+    return results, [0 if i in batched else None for i in range(len(results))]
 
 
 fused_p = Primitive("optx_fused")
@@ -108,4 +125,5 @@ fused_p.def_impl(lambda *args, step: step.ordinary(*args))
 fused_p.def_abstract_eval(lambda *args, step: step.jaxpr.out_avals)
 mlir.register_lowering(fused_p, _lower)
 ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose
 batching.primitive_batchers[fused_p] = _batch

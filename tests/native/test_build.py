@@ -1,8 +1,12 @@
 """Builds are cached, and a cache that is damaged or unusable does no harm."""
 
 import concurrent.futures
+import functools
+import shlex
 import subprocess
 import sys
+import time
+import types
 
 import pytest
 
@@ -46,6 +50,37 @@ def test_builds_at_the_same_time(cache):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, [42] * 4)) == [42] * 4
     assert len(list(cache.iterdir())) == 1
+
+
+def test_a_cache_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPTX_CACHE_DIR", ".")
+    answer()
+    monkeypatch.setattr(build, "_run", None)  # so that a second build would raise
+    assert answer() == 42
+
+
+def test_options_in_cxx_neither_hide_a_loop_nor_bring_fast_math(cache, monkeypatch):
+    monkeypatch.setenv("CXX", shlex.join([*build.compiler(), "-ffast-math", "-fvisibility=hidden"]))
+    source = (
+        'volatile float zero; extern "C" int is_nan() { float x = zero / zero; return x != x; }'
+    )
+    assert build._library(source, ("-O2",)).is_nan() == 1
+
+
+def test_threads_that_lower_at_once_share_one_driver(monkeypatch):
+    def slow_build(*_):
+        time.sleep(0.1)
+        return types.SimpleNamespace(optx_run=None)
+
+    registered = []
+    monkeypatch.setattr(build, "_driver", functools.cache(build._driver.__wrapped__))
+    monkeypatch.setattr(build, "_library", slow_build)
+    monkeypatch.setattr("jax.ffi.pycapsule", id)
+    monkeypatch.setattr("jax.ffi.register_ffi_target", lambda *x, **_: registered.append(x))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        drivers = list(pool.map(lambda _: build.driver(), range(4)))
+    assert len(registered) == len(set(map(id, drivers))) == 1
 
 
 PROGRAM = """

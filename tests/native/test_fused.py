@@ -93,6 +93,21 @@ def test_float64(x64):
     assert native
 
 
+@pytest.mark.parametrize("around", [lambda f: f, jax.vmap], ids=["native", "vmap"])
+def test_float64_that_is_enabled_only_while_the_step_is_traced(around):
+    tx = optx.fused(optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(2.0**-30)))
+
+    @jax.jit
+    def change(p):  # too small for float32 to hold in a parameter
+        with jax.enable_x64():
+            p = p.astype(np.float64)
+            return (tx.step(p, p, tx.init(p))[0] - p).astype(np.float32)
+
+    params = np.float32([[3, 4]])
+    np.testing.assert_allclose(jax.jit(around(change))(params), -(2.0**-30) * params / 5, 1e-5)
+    assert calls(change.lower(params).as_text()) == 2
+
+
 OPERATIONS = {
     "max": jnp.maximum,
     "min": jnp.minimum,
@@ -206,6 +221,34 @@ def test_where_it_cannot_serve_it_is_the_same_program_as_inner(how):
     assert not calls(ours) and ours.count("stablehlo.sqrt") == theirs.count("stablehlo.sqrt")
 
 
+def test_vmap_over_no_examples():
+    tx = optx.fused(optx.adam(0.1))
+    params, state = jax.jit(jax.vmap(lambda p: tx.step(p, p, tx.init(p))))(jnp.ones((0, 3)))
+    assert params.shape == (0, 3) and state["adam"].age.shape == (0,)
+
+
+def test_a_linear_step_can_be_transposed():
+    tx, x = optx.fused(optx.sgd(0.25)), jnp.arange(3.0)
+    step = jax.jit(lambda g, p: tx.step(g, p, tx.init(p))[0])
+    assert_close(jax.linear_transpose(step, x, x)(x), (-0.25 * x, x))
+
+
+@pytest.mark.filterwarnings("ignore:fused leaves")
+@pytest.mark.parametrize("name", ["one case", "wide product"])
+def test_unusual_forms_of_known_primitives(name):
+    class rule(optx.Rule):
+        @staticmethod
+        def apply(g, p, slots, h):
+            if name == "one case":
+                return lax.select_n(g > 0, g * g)
+            whole = (g > 0) * np.int32(2**20)  # its square overflows an int32
+            return lax.mul(whole, whole, out_dtype=np.float32)
+
+    tx, grads = optx.fused(rule()), jnp.full(3, 2.0**20)
+    new = jax.jit(tx.step)(grads, jnp.zeros(3), tx.init(grads))[0]
+    np.testing.assert_array_equal(new, 2.0**40)
+
+
 def test_a_changed_rate_builds_nothing():
     def loops(rate):
         tx, params = optx.fused(optx.adamw(rate, b2=0.9 + rate, weight_decay=rate)), jnp.ones(3)
@@ -231,12 +274,22 @@ def test_an_unknown_primitive_warns_once_and_goes_through_xla():
     assert "'atan' has no native form" in str(optx.summary(tx, params))
 
 
+def test_work_across_a_leaf_gives_no_warning_whatever_primitives_it_has():
+    runner.warn_once.cache_clear()
+    tx = optx.fused(optx.chain(optx.adaptive_grad_clip(1.0), optx.adam(0.1)))
+    params = jnp.ones((4, 4))
+    with warnings.catch_warnings(action="error"):
+        jax.jit(tx.step).lower(params, params, tx.init(params))
+    assert "since it is not element-wise" in str(optx.summary(tx, params))
+
+
 @pytest.mark.parametrize(
-    ("command", "cause"), [("no-such-c++", "no C.. compiler"), ("false", "failed")]
+    ("command", "cause"),
+    [("no-such-c++", "no C.. compiler"), ("false", "failed"), ("'c++", "not a command")],
 )
 def test_without_a_working_compiler_it_warns_and_goes_through_xla(command, cause, monkeypatch):
     monkeypatch.setenv("CXX", command)
-    monkeypatch.setattr(build, "driver", build.driver.__wrapped__)
+    monkeypatch.setattr(build, "_driver", build._driver.__wrapped__)
     runner.warn_once.cache_clear()
     tx, params = optx.fused(optx.sgd(0.5)), jnp.ones(3)
     with pytest.warns(UserWarning, match=cause):
