@@ -56,10 +56,12 @@ def test_a_harmless_overlap_does_not(rules):
 
 @pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
 def test_a_sparse_gradient_is_named(kind):
-    tx, params = optx.sgd(0.1), {"t": jnp.eye(2)}
+    tx, params = optx.adam(0.1), {"t": jnp.eye(2)}
     grads = {"t": jax.eval_shape(lambda x: kind.fromdense(x, nse=2), params["t"])}
     with pytest.raises(ValueError, match=rf"sparse {kind.__name__} at 't'.*todense"):
         tx.step(grads, params, tx.init(params))
+    with pytest.raises(ValueError, match=r"gradients hold a sparse.*todense"):
+        jax.eval_shape(tx.update, grads, tx.init(params))
 
 
 def test_hijax_variables_train():

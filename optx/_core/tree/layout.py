@@ -64,6 +64,7 @@ class Layout:
         missing, extra = _unmatched(ours, theirs), _unmatched(theirs, ours)
         if missing or extra:
             _check_dense(tree, noun, ours)
+            _check_dense(self.tree, self.noun, theirs)
             sides = ((missing, self.noun, noun), (extra, noun, self.noun))
             faults = [f"{show(p[0])} is in the {a} but not in the {b}" for p, a, b in sides if p]
             raise ValueError(
@@ -173,12 +174,12 @@ def _is_hole(node: object) -> bool:
     return node is None or is_masked_node(node)
 
 
-def _check_dense(tree: Tree, noun: str, ours: dict[Path, object]) -> None:
+def _check_dense(tree: Tree, noun: str, other: dict[Path, object]) -> None:
     for path, node in flatten_with_paths(tree, is_sparse):
-        if is_sparse(node) and path in ours:
+        if is_sparse(node) and path in other:
             raise ValueError(
-                f"The {noun} hold a sparse {type(node).__name__} at {show(path)}, where the "
-                "parameter is dense. Pass its .todense()."
+                f"The {noun} hold a sparse {type(node).__name__} at {show(path)}, where a "
+                "dense array belongs. Pass its .todense()."
             )
 
 
