@@ -32,6 +32,7 @@ from optx._inspect.access import (
 )
 from optx._inspect.carry_over import carry_over
 from optx._inspect.post_hoc import post_hoc_ema
+from optx._inspect.set_step import set_step
 from optx._inspect.summary import summary
 from optx._rules.adadelta import adadelta
 from optx._rules.adafactor import adafactor
@@ -176,6 +177,7 @@ __all__ = [
     "scale_loss",
     "schedule_free_adamw",
     "set_learning_rate",
+    "set_step",
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
