@@ -7,6 +7,7 @@ from jax import Array
 from optx._core.config.arguments import Fraction, LearningRate, Mask, NonNegative, Rate, StateDtype
 from optx._core.numerics.arithmetic import decayed, sqrt, square
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._rules.quotients import over
 
 
 class adadelta(Rule):
@@ -51,6 +52,6 @@ class adadelta(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         g = decayed(g, p, h.weight_decay, h.weight_decay_mask)
         v = slots.update_moment("nu", square(g), h.rho)
-        u = g * (sqrt(slots.nu_update + h.eps) / sqrt(v + h.eps))
+        u = g * over(sqrt(slots.nu_update + h.eps), sqrt(v + h.eps), h.eps)
         slots.update_moment("nu_update", square(u), h.rho)
         return -h.learning_rate * u

@@ -21,6 +21,7 @@ from optx._core.config.arguments import (
 )
 from optx._core.numerics.arithmetic import decayed, rms, sqrt, square
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm
+from optx._rules.quotients import over
 
 
 def _factored_axes(shape: tuple[int, ...], h: Hyper) -> list[int]:
@@ -97,10 +98,12 @@ class adafactor(Rule):
         if axes := _factored_axes(g.shape, h):
             for name, axis in zip(("nu_column", "nu_row"), axes):
                 slots.update_moment(name, square(g).mean(axis, keepdims=True) + h.eps, h.b)
-            by_row = sqrt(slots.nu_row.mean(axes[0], keepdims=True)) / sqrt(slots.nu_row)
-            u = g * by_row * (1 / sqrt(slots.nu_column))
+            by_row = over(
+                sqrt(slots.nu_row.mean(axes[0], keepdims=True)), sqrt(slots.nu_row), h.eps
+            )
+            u = g * by_row * over(1, sqrt(slots.nu_column), h.eps)
         else:
-            u = g / sqrt(slots.update_moment("nu", square(g) + h.eps, h.b))
+            u = over(g, sqrt(slots.update_moment("nu", square(g) + h.eps, h.b)), h.eps)
         size: Any = 1 if h.learning_rate is None else h.learning_rate
         if h.clipping_threshold is not None:
             size /= jnp.maximum(1, rms(u) / h.clipping_threshold)

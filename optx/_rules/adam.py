@@ -17,6 +17,7 @@ from optx._core.config.arguments import (
 )
 from optx._core.numerics.arithmetic import bias_correction, decayed, sqrt
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._rules.quotients import over
 
 
 def first_moment(
@@ -42,7 +43,7 @@ def second_moment(g: Array, slots: Slots, b2: Array | float, t: Array) -> Array:
 
 def adam_direction(g: Array, slots: Slots, h: Hyper, nesterov: bool = False) -> Array:
     m, v = first_moment(g, slots, h.b1, h.t, nesterov), second_moment(g, slots, h.b2, h.t)
-    return m / (sqrt(v + h.eps_root) + h.eps)
+    return over(m, sqrt(v + h.eps_root) + h.eps, h.eps)
 
 
 def adam_slots(p: Array, h: Hyper) -> InitialSlots:

@@ -19,6 +19,7 @@ from optx._core.config.arguments import (
 from optx._core.numerics.arithmetic import bias_correction, decayed, sqrt, square, update_moment
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import adam, adam_slots, adamw, first_moment, second_moment
+from optx._rules.quotients import over
 
 
 class nadam(adam):
@@ -76,7 +77,7 @@ class adamax(Rule):
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         slots.nu = v = jnp.maximum(h.b2 * slots.nu, jnp.abs(g) + h.eps)
-        return -h.learning_rate * first_moment(g, slots, h.b1, h.t) / v
+        return over(-h.learning_rate * first_moment(g, slots, h.b1, h.t), v, h.eps)
 
 
 class adabelief(Rule):
@@ -113,7 +114,7 @@ class adabelief(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t, h.nesterov)
         slots.nu = update_moment(slots.nu, square(g - slots.mu), h.b2) + h.eps_root
-        direction = m / (sqrt(slots.nu * (1 / bias_correction(h.b2, h.t))) + h.eps)
+        direction = over(m, sqrt(slots.nu * (1 / bias_correction(h.b2, h.t))) + h.eps, h.eps)
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.weight_decay_mask)
 
 
@@ -156,5 +157,5 @@ class ademamix(Rule):
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t) + h.alpha * slots.update_moment("mu_slow", g, h.b3)
-        direction = m / (sqrt(second_moment(g, slots, h.b2, h.t) + h.eps_root) + h.eps)
+        direction = over(m, sqrt(second_moment(g, slots, h.b2, h.t) + h.eps_root) + h.eps, h.eps)
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.mask)

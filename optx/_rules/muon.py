@@ -39,6 +39,7 @@ from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._core.rule.hooks import Matrices
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
+from optx._rules.quotients import over
 from optx._rules.routes import Route, Shape, has_outputs_first, route_for, scanned_layers
 
 
@@ -186,7 +187,8 @@ class muon(Rule):
             direction = decayed(direction, p, h.weight_decay, h.weight_decay_mask, h.cautious_decay)
             return -h.learning_rate * direction
         m = first_moment(g, slots, h.adam_b1, h.t, h.nesterov)
-        direction = m / (sqrt(second_moment(g, slots, h.adam_b2, h.t) + h.adam_eps_root) + h.eps)
+        v = second_moment(g, slots, h.adam_b2, h.t)
+        direction = over(m, sqrt(v + h.adam_eps_root) + h.eps, h.eps)
         rate = h.learning_rate if h.adam_learning_rate is None else h.adam_learning_rate
         return -rate * decayed(direction, p, h.adam_weight_decay, cautious=h.cautious_decay)
 

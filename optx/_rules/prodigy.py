@@ -19,6 +19,7 @@ from optx._core.config.arguments import (
 )
 from optx._core.numerics.arithmetic import bias_correction, decayed, safe_divide, sqrt, square
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._rules.quotients import over
 
 
 def _check_betas(label: str, value: Any) -> tuple[Scalar, ...]:
@@ -105,7 +106,7 @@ class prodigy(Rule):
         slots.update_moment("grad_sum", g, h.b3, h.weight)
         m = slots.update_moment("mu", h.d * g, h.b1)
         v = slots.update_moment("nu", square(h.d * g), h.b2)
-        direction = m / (sqrt(v) + h.estim_lr * h.eps)
+        direction = over(m, sqrt(v) + h.estim_lr * h.eps, h.eps)
         return -h.step * decayed(direction, p, h.weight_decay, h.weight_decay_mask)
 
 

@@ -18,6 +18,7 @@ from optx._core.config.arguments import (
 from optx._core.numerics.arithmetic import bias_correction, log_of, safe_divide, sqrt
 from optx._core.rule import Hyper, Rule, Slots
 from optx._rules.adam import adam_slots, first_moment, second_moment
+from optx._rules.quotients import over
 
 
 class radam(Rule):
@@ -61,4 +62,5 @@ class radam(Rule):
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m, v = first_moment(g, slots, h.b1, h.t, h.nesterov), second_moment(g, slots, h.b2, h.t)
-        return (-h.learning_rate * h.r) * m / jnp.where(h.adaptive, sqrt(v + h.eps_root) + h.eps, 1)
+        size = jnp.where(h.adaptive, sqrt(v + h.eps_root) + h.eps, 1)
+        return over((-h.learning_rate * h.r) * m, size, h.eps)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from optx._core.config.arguments import Decay, Flag, Fraction, LearningRate, NonNegative, StateDtype
 from optx._core.numerics.arithmetic import bias_correction, sqrt, square
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._rules.quotients import is_floor, over
 from optx._rules.sgd import with_momentum
 
 
@@ -66,9 +67,11 @@ class rmsprop(Rule):
             v = jnp.maximum(boost * (slots.variance - (boost - 1) * square(slots.mu)), 0)
         else:
             v = boost * slots.update_moment("nu", square(g), h.decay)
-        step = -h.learning_rate * (
-            g * lax.rsqrt(v + h.eps) if h.eps_in_sqrt else g / (sqrt(v) + h.eps)
-        )
+        if h.eps_in_sqrt and is_floor(h.eps):
+            direction = g * lax.rsqrt(v + h.eps)
+        else:
+            direction = over(g, sqrt(v + h.eps) if h.eps_in_sqrt else sqrt(v) + h.eps, h.eps)
+        step = -h.learning_rate * direction
         if h.momentum is None:
             return step
         return with_momentum(step, slots, "velocity", h.momentum, h.nesterov)

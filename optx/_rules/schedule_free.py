@@ -10,6 +10,7 @@ from optx._core.numerics.arithmetic import clamp, decayed, safe_divide, sqrt
 from optx._core.numerics.rounding import round_to
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import second_moment
+from optx._rules.quotients import over
 
 
 class schedule_free_adamw(Rule):
@@ -80,7 +81,7 @@ class schedule_free_adamw(Rule):
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
-        direction = g / (sqrt(second_moment(g, slots, h.b2, h.t)) + h.eps)
+        direction = over(g, sqrt(second_moment(g, slots, h.b2, h.t)) + h.eps, h.eps)
         z_step = -h.learning_rate * decayed(direction, p, h.weight_decay)
         slots.z += z_step
         gap = slots.z - p

@@ -22,6 +22,7 @@ from optx._core.config.arguments import (
 from optx._core.numerics.arithmetic import decayed, safe_divide, sqrt, square, update_moment
 from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import first_moment, second_moment
+from optx._rules.quotients import over
 
 Axes: TypeAlias = int | list[int]
 
@@ -115,7 +116,7 @@ class soap(Rule):
         v = second_moment(rotated, slots, h.b2, h.t)
         if bases and h.state_dtype in _SPACING and not jnp.iscomplexobj(g):
             m = _denoised(m, rotated, v, bases, h)
-        direction = m / (sqrt(v) + h.eps)
+        direction = over(m, sqrt(v) + h.eps, h.eps)
         for axis, basis in bases.items():
             direction = _along(direction, axis, basis.T)
             others = [other for other in range(g.ndim) if other != axis]
