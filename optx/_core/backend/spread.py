@@ -19,7 +19,6 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.shard_alike import shard_alike
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
@@ -46,11 +45,6 @@ def usable_mesh(x: Array, given: AbstractMesh | None) -> AbstractMesh | None:
 
 def names_a_mesh(x: Array) -> bool:
     return not (mesh_of(x).empty and jax.sharding.get_abstract_mesh().empty)
-
-
-def placed_like(x: Array, template: Array) -> Array:
-    """Tells the compiler to shard `x` as it does `template`, which no type shows while tracing."""
-    return shard_alike(x, template)[0] if x.shape == template.shape else x
 
 
 def if_compiled_for(

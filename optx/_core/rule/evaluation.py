@@ -6,6 +6,7 @@ scalars, one of which is added to name the rule.
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -46,5 +47,8 @@ def eval_weights(state: RuleState) -> EvalWeights | None:
 
 
 def _for_leaf(rule: type[RuleHooks], scalars: dict[str, Array], stored: Stored, p: Array) -> Array:
-    h = Hyper(**{name: jnp.ravel(x)[0] for name, x in scalars.items()})  # alike on every replica
+    # A stacked state, as from `vmap` or `pmap`, has a value of each scalar for each member.
+    if scalars and all(jnp.ndim(x) and jnp.shape(x)[:1] == p.shape[:1] for x in scalars.values()):
+        return jax.vmap(functools.partial(_for_leaf, rule))(scalars, stored, p)
+    h = Hyper(**{name: jnp.ravel(x)[0] for name, x in scalars.items()})
     return rule.eval_weights(widen(p), Slots(stored), h)

@@ -13,7 +13,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optx._core.backend.dispatch import Serializer, leaf_keys
-from optx._core.backend.sharding import cast_like, is_explicit, vary_like
+from optx._core.backend.propagation import placed_like
+from optx._core.backend.sharding import cast_like, is_explicit, is_placed_by_compiler, vary_like
 from optx._core.config.arguments import (
     Check,
     LearningRate,
@@ -23,6 +24,7 @@ from optx._core.config.arguments import (
     is_traced,
 )
 from optx._core.flow import REINITIALISE, Flow, params_needed
+from optx._core.flow.stale import warn_if_stale
 from optx._core.link import Link
 from optx._core.numerics.arithmetic import is_zero
 from optx._core.numerics.counters import counter, next_age, safe_increment
@@ -173,7 +175,7 @@ class Rule(RuleHooks, Link):
 
     @functools.cached_property
     def _slot_names_seen(self) -> dict[frozenset[str], None]:
-        """The keys of the states that `init` has made, oldest first. No real state depends on it."""
+        """The keys of the states that `init` has made, oldest first. No real state reads it."""
         return {}
 
     def _usual_slot_names(self, state: RuleState, dtype: DTypeLike) -> frozenset[str]:
@@ -230,6 +232,8 @@ class Rule(RuleHooks, Link):
         """The slots of each leaf that has a gradient. `_column` turns them back into trees."""
         noun = f"state of {self._name}"
         columns = {name: flow.layout.read(tree, noun) for name, tree in state.slots.items()}
+        if columns and self._defines("eval_weights"):
+            warn_if_stale(self._name, flow, next(iter(columns.values())))
         return {
             i: {name: column[i] for name, column in columns.items() if column[i] is not None}
             for i, g in enumerate(flow.updates)
@@ -263,8 +267,10 @@ class Rule(RuleHooks, Link):
 
         if self._defines("matrices_for_apply"):
             select = functools.partial(self._call, kernels.select_for_apply, flow)
-            templates = {i: (_template(leaf), leaf.stored) for i, leaf in leaves.items()}
+            templates = {i: (leaf.g, leaf.stored) for i, leaf in leaves.items()}
             results = in_stages(type(self), select, apply, leaves, templates, shared)
+            if not flow.applies:  # under `step`, adding an update to its parameter places it
+                results = {i: (_placed(u, leaves[i]), row) for i, (u, row) in results.items()}
         else:
             results = apply(leaves)
         rows = {i: results[i][1] for i in leaves}
@@ -347,9 +353,13 @@ def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
         yield "decays"
 
 
-def _template(leaf: Leaf) -> Array:
-    """What an update is sharded like. Where the compiler chooses, a gradient may be anywhere."""
-    return leaf.g if leaf.p is None or is_explicit(leaf.g) or is_explicit(leaf.p) else leaf.p
+def _placed(update: Array | None, leaf: Leaf) -> Array | None:
+    """An update that came out of a stack of matrices, sharded like its leaf again."""
+    template = leaf.g if leaf.p is None else leaf.p
+    is_free = is_placed_by_compiler(template) or getattr(leaf.h, "mesh", None) is not None
+    if update is None or not is_free or is_explicit((update, template)):
+        return update
+    return placed_like(update, template)
 
 
 def _holders(layout: Layout) -> list[type]:

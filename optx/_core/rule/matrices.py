@@ -6,16 +6,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 import jax
-from jax import Array
 
 from optx._core.backend.dispatch import Serializer, dispatch
-from optx._core.backend.sharding import automatically_sharded, is_explicit, is_placed_by_compiler
-from optx._core.backend.spread import mesh_of, placed_like, usable_mesh
+from optx._core.backend.sharding import automatically_sharded, is_explicit
+from optx._core.backend.spread import mesh_of, usable_mesh
 from optx._core.rule.hooks import Matrices, RuleHooks
 from optx._core.rule.hyper import Hyper, extended
 from optx._core.rule.kernels import Leaf, Selection
 from optx._core.rule.stacks import map_matrices
-from optx._core.tree.paths import is_none
 
 T = TypeVar("T")
 
@@ -41,22 +39,9 @@ def in_stages(
             selected, stored, added = select(i, leaf) or Selection({}, leaf.stored, Hyper())
             ready[i] = replace(leaf, stored=stored, h=extended(leaf.h, vars(added)))
             tasks |= {(i, name): task for name, task in selected.items()}
-        stacked.update(i for i, _ in tasks)
         for (i, name), result in map_matrices(rule, tasks, shared).items():
             ready[i] = replace(ready[i], h=extended(ready[i].h, {name: result}))
         return finish(ready)
-
-    def kept_in_place(results: dict[int, T]) -> dict[int, T]:
-        """The compiler would give all the leaves that share a stack one sharding."""
-
-        def keep(x: Array | None, template: Array) -> Array | None:
-            is_free = mesh is not None or is_placed_by_compiler(template)
-            return placed_like(x, template) if x is not None and is_free else x
-
-        return {
-            i: jax.tree.map(keep, result, templates[i], is_leaf=is_none) if i in stacked else result
-            for i, result in results.items()
-        }
 
     def one_by_one(leaves: dict[int, Leaf], shared: Hyper) -> dict[int, T]:
         results = run({i: leaf for i, leaf in leaves.items() if i not in large}, shared)
@@ -66,7 +51,6 @@ def in_stages(
         return results
 
     order, mesh = Serializer(enabled=True), getattr(shared, "mesh", None)
-    stacked: set[int] = set()
     large = [i for i, leaf in leaves.items() if leaf.g is not None and order.covers(leaf.g)]
     if large and not any(
         usable_mesh(leaf.g, mesh) or is_explicit(leaf) for leaf in leaves.values()
@@ -79,4 +63,4 @@ def in_stages(
     results: dict[int, T] = {}
     for group in by_mesh.values():
         results |= automatically_sharded(run, {i: templates[i] for i in group}, group, shared)
-    return kept_in_place(results)
+    return results

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from optx._core.backend.base import Backend
 from optx._core.backend.dispatch import dispatch
+from optx._core.backend.propagation import giving, taking
 from optx._core.backend.sharding import varying_axes
 from optx._core.backend.spread import Spread, if_compiled_for, mesh_of, names_a_mesh, usable_mesh
 from optx._core.config.arguments import Tree
@@ -96,6 +97,8 @@ def _in_stacks(
     shared: Hyper,
 ) -> list[Array]:
     structure, firsts = jax.tree.structure(group[0]), list(map(_first, group))
+    if mesh is not None:  # the leaves in a stack may be sharded in different ways, and stay so
+        group = jax.tree.map(giving, group)
     members = [[x.reshape(-1, *x.shape[-2:]) for x in jax.tree.leaves(task)] for task in group]
     counts, size = [len(first) for first, *_ in members], math.prod(firsts[0].shape[-2:])
     spread, dtype = Spread.of(sum(counts), mesh), _dtype_for(firsts[0], chosen, backend)
@@ -113,9 +116,10 @@ def _in_stacks(
         for i, start, stop in spans:
             pieces[i].append(result[offset : offset + stop - start])
             offset += stop - start
-    return [
+    results = [
         cast(jnp.concatenate(pieces[i]).reshape(x.shape), x.dtype) for i, x in enumerate(firsts)
     ]
+    return results if mesh is None else list(map(taking, results))
 
 
 def _dtype_for(x: Array, chosen: DTypeLike | None, backend: Backend) -> DTypeLike:
