@@ -21,7 +21,7 @@ from optx._core.numerics.arithmetic import square
 from optx._core.numerics.dtypes import widen
 from optx._core.rule import Rule
 from optx._core.tree.paths import Path, show
-from optx._inspect.parts import Part, Source, agreed, fits
+from optx._inspect.parts import Part, Source, agreed
 
 T = TypeVar("T")
 
@@ -102,15 +102,11 @@ def from_optax(
 def _proposals(ours: Part, theirs: Part, old: list[Part]) -> Iterator[_Proposal]:
     is_rule = ours.kind is records.RuleState
     offers = _slots(ours, theirs) if is_rule else _fields(ours, theirs)
-    sources = {key: x for key, x in offers if key in ours.arrays and _fit(x, ours, key)}
+    sources = {key: x for key, x in offers if key in ours.arrays and ours.accepts(key, x)}
     if not ours.is_ours and not sources.keys() == ours.arrays.keys() == theirs.arrays.keys():
         return
     score = (0 if is_rule else len(sources), *_closeness(ours, theirs, old))
     yield from (_Proposal(ours, key, theirs, source, score) for key, source in sources.items())
-
-
-def _fit(source: Source, ours: Part, key: Path) -> bool:
-    return fits(source.value, ours.arrays[key].value)
 
 
 def _closeness(ours: Part, theirs: Part, old: list[Part]) -> tuple[int, int]:
@@ -269,8 +265,9 @@ def _counts(ours: Part, donors: list[Part], old: list[Part]) -> list[Source]:
 def _clocks(theirs: Part) -> list[Source]:
     counts = {key: x for key, x in theirs.arrays.items() if key[-1:] == ("count",)}
     if theirs.kind == "inject":
-        return [x for key, x in counts.items() if key[0] == "hyperparams_states"] or [
-            counts["count",]
-        ]
+        # Each schedule has its own count, which as a rule stands for the wrapper's too.
+        own = counts["count",]
+        scheduled = (x for key, x in counts.items() if key[0] == "hyperparams_states")
+        return [agreed([x, own]) or x for x in scheduled] or [own]
     is_known = theirs.kind == "schedule" or any(theirs.kind == kind for kind, *_ in _SLOTS)
     return [counts["count",]] if is_known and ("count",) in counts else []

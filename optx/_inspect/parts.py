@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from optx._core.config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS, is_record
@@ -63,13 +62,45 @@ Kind: TypeAlias = type | str | None
 Node: TypeAlias = dict[str, Tree]  # a tree node's children, by key
 
 
+# The keys of the scalars that several kinds of record have.
+STEPS, AGE, RATE, PIN = ("steps",), ("age",), ("learning_rate",), ("pinned_rate",)
+# The slots that are means over some axes, and have length 1 along those.
+_FACTORS = ("nu_row", "nu_column", "nu_neuron")
+
+
+@dataclass(frozen=True)
+class Coded:
+    """An 8-bit slot, which passes for the float array that it holds."""
+
+    codes: Array
+    scale: Array
+
+    dtype = np.dtype("float32")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+
+# An array of any library, a Python number, a `ShapeDtypeStruct` or a `Coded`.
+Value: TypeAlias = Tree
+
+
 class Source(NamedTuple):
     """An array, and the paths that it was read from."""
 
-    value: ArrayLike
+    value: Value
     paths: tuple[Path, ...]
     # For a slot: the scalars of its rule that go with it, such as the age, by their keys.
     history: Mapping[Path, "Source"] = types.MappingProxyType({})
+
+
+# The source of each array of the new state that has one, by that array's path.
+Matches: TypeAlias = dict[Path, Source]
 
 
 @dataclass(frozen=True)
@@ -96,6 +127,7 @@ class Part:
     kind: Kind
     place: Place
     arrays: dict[Path, Source]  # its own, by their keys: their `bare` paths within it
+    resizes: frozenset[Path] = frozenset()  # the keys that take an array of another size
 
     @property
     def is_ours(self) -> bool:
@@ -107,6 +139,27 @@ class Part:
 
     def path_of(self, key: Path) -> Path:
         return self.arrays[key].paths[0]
+
+    def is_outside(self, paths: set[Path]) -> bool:
+        """Whether none of its arrays is among `paths`."""
+        return not any(self.path_of(key) in paths for key in self.arrays)
+
+    def accepts(self, key: Path, source: Source) -> bool:
+        """Whether `source` can take the place of the array at `key`."""
+        old, new = source.value, self.arrays[key].value
+        if _number_kind(old) != _number_kind(new) or np.ndim(old) != np.ndim(new):
+            return False
+        if key not in self.resizes:
+            return np.shape(old) == np.shape(new)
+        is_factor = key[:1] == ("slots",) and key[1] in _FACTORS
+        return not is_factor or all((a == 1) == (b == 1) for a, b in zip(old.shape, new.shape))
+
+    def memory(self) -> dict[Path, list[Path]]:
+        """For each leaf, the keys of its moments, or of its average or slow weights."""
+        if isinstance(self.kind, type) and hasattr(self.kind, "eval_weights"):
+            field = DECLARATIONS[self.kind].trees[0]
+            return {key[1:]: [key] for key in self.arrays if key[0] == field}
+        return {leaf: list(keys.values()) for leaf, keys in self.slots().items()}
 
     def slots(self) -> dict[Path, dict[str, Path]]:
         """For each leaf that a rule keeps state for, the key of each slot."""
@@ -129,17 +182,29 @@ def agreed(sources: Iterable[Source]) -> Source | None:
         return next(iter(unique), None)
     first = unique[0]
     for other in unique:
-        if np.ndim(other.value) or is_traced(other.value) or other.value != np.asarray(first.value):
+        # Scalars have a leading axis in a state that is stacked, as for `pmap`.
+        if any(isinstance(x.value, Coded) or np.ndim(x.value) > 1 for x in (first, other)):
+            return None
+        ours, theirs = known(first.value), known(other.value)
+        if ours is None or theirs is None or not np.array_equal(ours, theirs):
             return None
     return first._replace(paths=tuple(path for source in unique for path in source.paths))
 
 
-def fits(old: ArrayLike, new: ArrayLike) -> bool:
-    def kind(x: ArrayLike) -> np.dtype | str:
-        dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
-        return "float" if jax.dtypes.issubdtype(dtype, jnp.floating) else dtype
+def taken(matches: Matches) -> set[Path]:
+    """The paths in the old state that `matches` draws on."""
+    return {path for source in matches.values() for path in source.paths}
 
-    return np.shape(old) == np.shape(new) and kind(old) == kind(new)
+
+def known(x: Value) -> np.ndarray | None:
+    """The value of `x`, unless it is traced or abstract."""
+    is_key = hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return None if is_traced(x) or is_key or isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x)
+
+
+def _number_kind(x: Value) -> np.dtype | str:
+    dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
+    return "float" if jax.dtypes.issubdtype(dtype, jnp.floating) else dtype
 
 
 def find_parts(state: Tree, like: Tree) -> list[Part]:

@@ -1,5 +1,7 @@
 """A leaf that joins late or misses steps gets steps of an ordinary size, or the user is told."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -46,7 +48,9 @@ def largest_step_of_b(tx, state):
 def test_a_leaf_that_carry_over_adds_steps_as_at_the_start(tx):
     tx = guarded(tx)
     fresh, aged = tx.init(START), after_500_steps(tx)
-    state, _ = optx.carry_over(without_b(aged), fresh)
+    is_averaged = "ema(" in repr(tx)
+    with pytest.warns(match="its own ema") if is_averaged else contextlib.nullcontext():
+        state, _ = optx.carry_over(without_b(aged), fresh)
     late, new, old = (largest_step_of_b(tx, s) for s in (state, fresh, aged))
     assert late <= 1.5 * max(new, old)
 

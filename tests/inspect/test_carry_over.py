@@ -36,7 +36,8 @@ def test_training_goes_on_after_adding_or_wrapping(changed):
 
 def test_removing_links_reports_them():
     params, old = train(optx.skip_nonfinite(recipe()), random_tree(), gradients(3))
-    state, report = carried(old, ADAMW, params)
+    with pytest.warns(UserWarning, match="takes what 'skip_nonfinite/inner/ema' held"):
+        state, report = carried(old, ADAMW, params)
     assert_same_bits(state["adamw"], old["skip_nonfinite"].inner["adamw"])
     assert not report.fresh and "skip_nonfinite/inner/ema/average/w" in report.dropped
     assert "dropped  skip_nonfinite/total_skipped" in str(report)
@@ -56,8 +57,9 @@ def test_a_change_of_storage():
     params, old = train(ADAMW, random_tree(), gradients(3))
     assert not carried(old, optx.adamw(0.1, state_dtype="bfloat16"), params)[1].fresh
     coded, report = carried(old, optx.adamw(0.1, state_dtype="int8"), params)
-    assert len(report.dropped) == 5 and (coded["adamw"].steps, coded["adamw"].age) == (3, 0)
-    report = carried(coded, optx.adamw(0.1, state_dtype="int8"), params | {"b": jnp.ones(9)})[1]
+    assert not report.dropped and (coded["adamw"].steps, coded["adamw"].age) == (3, 3)
+    with pytest.warns(UserWarning, match="resize=True"):
+        _, report = carried(coded, optx.adamw(0.1, state_dtype="int8"), params | {"b": jnp.ones(9)})
     assert "adamw/slots/mu_scale/b" in report.fresh and "adamw/slots/mu_scale/w" in report.kept
 
 

@@ -104,6 +104,26 @@ def test_an_assigned_hyperparameter_comes_along():
     assert optx.get_learning_rate(state) == 0.5 and state.count == 2
 
 
+def test_an_injected_count_is_reported_as_kept():
+    params, old = stepped(optax.inject_hyperparams(optax.adamw)(RATE))
+    state, report = optx.carry_over(old, optx.inject_hyperparams(optx.adamw)(RATE).init(params))
+    assert state.count == 2 and not report.dropped
+
+
+def test_an_assigned_rate_is_not_lost_in_silence():
+    params, old = stepped(optax.inject_hyperparams(optax.adam)(0.1))
+    optx.carry_over(old, optx.adam(0.1).init(params))
+    old.hyperparams["learning_rate"] = 0.5
+    with pytest.warns(UserWarning, match="rate of 0.5 .*set_learning_rate"):
+        optx.carry_over(old, optx.adam(0.1).init(params))
+
+
+def test_into_8_bit_moments():
+    params, old = stepped(optax.adam(0.1))
+    state, _ = optx.carry_over(old, optx.adam(0.1, state_dtype="int8").init(params))
+    assert_close((state["adam"].mu, state["adam"].nu), (old[0].mu, old[0].nu), 0.13)
+
+
 def test_from_one_nnx_optimizer_to_another():
     def optimizer(tx):
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
@@ -125,7 +145,6 @@ def test_from_one_nnx_optimizer_to_another():
     [
         (optax.amsgrad(0.1), optx.adam(0.1, amsgrad=True), "Nothing in the old state fits 'adam'"),
         (optax.lion(0.1), optx.adam(0.1), "Nothing in the old state fits 'adam'"),
-        (optax.adam(0.1), optx.adam(0.1, state_dtype="int8"), "int8"),
         (
             optax.chain(optax.trace(0.5), optax.sgd(0.1, 0.9)),
             optx.chain(optx.trace(0.5), optx.sgd(0.1, 0.9)),
@@ -134,7 +153,7 @@ def test_from_one_nnx_optimizer_to_another():
         (optax.ema(0.5), optx.ema(0.5), "takes Optax's ema state.*optax.ema"),
         (OPTAX.accumulate(optax.sgd(RATE), 1), optx.sgd(RATE), "Nothing in the new state takes"),
     ],
-    ids=["amsgrad", "another rule", "int8", "two traces", "ema", "a lost clock"],
+    ids=["amsgrad", "another rule", "two traces", "ema", "a lost clock"],
 )
 def test_what_cannot_be_matched_is_reported_and_not_guessed(theirs, ours, doubt):
     params, old = stepped(theirs)

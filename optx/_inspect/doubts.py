@@ -1,0 +1,222 @@
+"""Says where a run will not go on as it was, given what `carry_over` could match."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optx._core.state import EmaState, InjectState, PlateauState, RuleState
+from optx._core.tree.paths import Path, show
+from optx._inspect.parts import AGE, PIN, STEPS, Matches, Part, Source, known, taken
+
+
+def doubts_about(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
+    used = taken(matches)
+    for part in new:
+        yield from _wrong_ages(part, matches)
+        yield from _late_averages(part, matches)
+    if not any(part.is_ours for part in old):
+        yield from _missed(new, matches)
+    yield from _lost_beside_links(old, used)
+    for part in filter(_has_run, old):
+        if part.is_ours:
+            yield from _lost_settings(part, used)
+        # These overlap, so only the first that applies is told.
+        ours, theirs = (_lost_leaves, _restarted, _lost_link), (_lost_optax, _lost_array)
+        losses = ours if part.is_ours else theirs
+        found = (doubt for loss in losses for doubt in loss(part, new, matches, used))
+        yield from filter(None, [next(found, None)])
+
+
+def _is_positive(count: Source) -> bool:
+    """Under `jit` there is no telling, so it may be."""
+    value = known(count.value)
+    return value is None or bool((value > 0).any())
+
+
+def _has_run(part: Part) -> bool:
+    """A link that has taken no step has nothing to lose, except a rate that was pinned."""
+    has_pin = PIN in part.arrays and _pinned_rate(part) is not None
+    return not part.is_ours or STEPS not in part.arrays or has_pin or _has_steps(part)
+
+
+def _has_steps(part: Part) -> bool:
+    # `set_step` may have moved the count of a trained link back to 0.
+    keys = (STEPS, AGE, ("mass",), ("phase",))
+    return any(_is_positive(part.arrays[key]) for key in keys if key in part.arrays)
+
+
+def _pinned_rate(part: Part) -> float | None:
+    pin = known(part.arrays[PIN].value)
+    return None if pin is None or pin.max() < 0 else float(pin.max())
+
+
+def _others(count: int) -> str:
+    return f" ({count} leaves differ in all)" if count > 1 else ""
+
+
+# What starts afresh beside older state
+
+
+def _wrong_ages(rule: Part, matches: Matches) -> Iterator[str]:
+    if not rule.slots():
+        return
+    own_age = matches.get(rule.path_of(AGE), Source(0, ()))
+    age, odd = known(own_age.value), []
+    for leaf, keys in rule.slots().items():
+        # Without a second moment to divide by, a wrong age does little harm.
+        for path in [rule.path_of(key) for name, key in keys.items() if name in ("nu", "nu_row")]:
+            own = known(matches[path].history.get(AGE, own_age).value if path in matches else 0)
+            if own is not None and age is not None and own.max() != age.max():
+                odd.append((leaf, own.max()))
+    if odd and age is not None:
+        yield (
+            f"{show(rule.place.path)} is {age.max()} steps old, but its moments for "
+            f"{show(odd[0][0])} are {odd[0][1]} steps old{_others(len(odd))}. With the wrong bias "
+            "correction, their steps can be six times Adam's usual size. Give such leaves a "
+            "partition group of their own, which has its own age."
+        )
+
+
+def _late_averages(average: Part, matches: Matches) -> Iterator[str]:
+    mass = matches.get(average.path_of(("mass",))) if average.kind is EmaState else None
+    if mass and _is_positive(mass) and (late := _fresh_leaves(average, matches)):
+        yield (
+            f"{show(average.place.path)} has been averaging, but not {show(next(iter(late)))}"
+            f"{_others(len(late))}. Neither debias nor power_decay will discount its initial "
+            "value, which eval_params returns until the average forgets it. Give such leaves a "
+            "partition group of their own, with its own ema."
+        )
+
+
+def _fresh_leaves(part: Part, matches: Matches) -> dict[Path, tuple[int, ...]]:
+    """The leaves whose moments or averages start afresh, with the shape of one such array."""
+    return {
+        leaf: np.shape(part.arrays[keys[0]].value)
+        for leaf, keys in part.memory().items()
+        if not any(part.path_of(key) in matches for key in keys)
+    }
+
+
+def _missed(new: list[Part], matches: Matches) -> Iterator[str]:
+    """Moments that found nothing, where the point was to go on with Optax's run."""
+    for part in new:
+        keys = [key for key in part.arrays if not part.is_ours or key[:1] == ("slots",)]
+        if part.kind and keys and not any(part.path_of(key) in matches for key in keys):
+            yield (
+                f"Nothing in the old state fits {show(part.place.path)}, which starts afresh. "
+                "Build the same optimizer, for the same parameters."
+            )
+
+
+# What the old state held, and the new one does not
+
+
+def _lost_settings(part: Part, used: set[Path]) -> Iterator[str]:
+    def is_lost(key: Path) -> bool:
+        return key in part.arrays and part.path_of(key) not in used
+
+    where = show(part.place.path)
+    if is_lost(PIN) and (rate := _pinned_rate(part)) is not None:
+        yield (
+            f"The rate of {rate:.6g} that was pinned in {where} gives way to the rate in the code. "
+            "To go on with it, call optx.set_learning_rate on the new state."
+        )
+    if part.kind is PlateauState and is_lost(("scale",)):
+        scale = known(part.arrays["scale",].value)
+        if scale is not None and scale.min() != 1:
+            yield (
+                f"{where} had cut the rate by a factor of {scale.min():.6g}, which is now undone. "
+                "Keep that link under its name, or lower the rate in the code."
+            )
+    if part.is_window() and is_lost(("phase",)) and _is_positive(part.arrays["phase",]):
+        yield f"The open window of {where} is dropped. Switch when a window has just closed."
+
+
+def _lost_leaves(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """Moments or averages left behind, while those of the same leaf, or one like it, restart."""
+    left = {
+        leaf: np.shape(part.arrays[keys[0]].value)
+        for leaf, keys in part.memory().items()
+        if not any(part.path_of(key) in used for key in keys)
+    }
+    for heir in (p for p in new if left and p.kind is part.kind):
+        for leaf, shape in _fresh_leaves(heir, matches).items():
+            if leaf in left or shape in left.values():
+                is_resized = leaf in left and left[leaf] != shape and not heir.resizes
+                yield (
+                    f"{show(heir.place.path)} starts afresh for {show(leaf)}, since what "
+                    f"{show(part.place.path)} held does not fit it. "
+                    + ("If the leaf only grew or shrank, pass resize=True. " if is_resized else "")
+                    + "State is kept for the same link, with the same options and parameter names."
+                )
+
+
+def _restarted(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """A count left behind, while that of a link of the same kind is back at 0."""
+    key = STEPS if STEPS in part.arrays else next(iter(part.arrays), None)
+    if key is None or part.path_of(key) in used:
+        return
+    for heir in new:
+        if heir.kind is part.kind and key in heir.arrays and heir.path_of(key) not in matches:
+            yield (
+                f"{show(heir.place.path)} starts from step 0, and does not go on from "
+                f"{show(part.place.path)}. If they are one link, give it the same name on both "
+                "sides, as in chain(name=...). To move only the schedules, use optx.set_step."
+            )
+
+
+def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """A rule or an average of which nothing remains. A wrapper may go, and the run goes on."""
+    keys = [key for keys in part.memory().values() for key in keys]
+    if not keys and PIN in part.arrays:
+        keys = [STEPS]
+    is_lost = keys and not any(part.path_of(key) in used for key in keys)
+    if is_lost and part.kind in (RuleState, EmaState):
+        yield (
+            f"Nothing in the new state takes what {show(part.place.path)} held, so the run will "
+            "not go on as it was. To keep it, keep that link, with its name and its options."
+        )
+
+
+def _lost_array(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """A foreign array left behind, while one in the same kind of container starts afresh.
+
+    Alone, one that is in no named tuple says nothing: it may be a checkpoint's parameter.
+    """
+    if all(part.path_of(key) in used for key in part.arrays):
+        return
+    for heir in (p for p in new if p.kind == part.kind):
+        for path in (heir.path_of(key) for key in heir.arrays):
+            if path not in matches:
+                yield (
+                    f"{show(path)} starts afresh, since no array of the old state is known to be "
+                    "it. Give its link the same name on both sides, with named_chain. If a leaf "
+                    "grew or shrank, pass resize=True."
+                )
+
+
+def _lost_beside_links(old: list[Part], used: set[Path]) -> Iterator[str]:
+    """Arrays of no known kind that nothing took, from a chain and not from elsewhere in a file."""
+    chains = {p.place.path[:-1] for p in old if p.is_ours and p.kind is not InjectState}
+    for part in old:
+        path = part.place.path
+        if part.kind is None and path not in used and np.ndim(part.arrays[()].value):
+            for chain in (x for x in chains if path[: len(x)] == x and len(path) > len(x) + 1):
+                yield (
+                    f"Nothing in the new state takes what {show(path[: len(chain) + 1])} held. To "
+                    "keep it, keep that link, under the same name."
+                )
+
+
+def _lost_optax(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """Optax's moments that nothing took, and its schedules' counts while one of ours restarts."""
+    if part.kind is None or not part.is_outside(used):
+        return
+    restarts = any(p.path_of(STEPS) not in matches for p in new if AGE in p.arrays)
+    has_moments = any(np.ndim(x.value) for x in part.arrays.values())
+    if has_moments or (part.kind == "schedule" and restarts):
+        yield (
+            f"Nothing in the new state takes Optax's {part.kind} state at "
+            f"{show(part.place.path)}, so the run will not go on as it was. Build the same "
+            "optimizer, and keep the links that have no counterpart, such as optax.ema."
+        )
