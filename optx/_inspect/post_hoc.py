@@ -4,13 +4,15 @@ import warnings
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from optx._core.config.arguments import Tree, Whole, is_traced
 from optx._core.flow import trainable
 from optx._core.numerics.arithmetic import lerp
-from optx._core.numerics.dtypes import cast, standard_promotion
+from optx._core.numerics.dtypes import cast, is_narrow, standard_promotion
+from optx._core.numerics.rounding import to_bits
 from optx._core.records import is_state
 from optx._core.storage.arrays import init_weights
 from optx._core.tree.layout import Layout
@@ -20,6 +22,8 @@ from optx._schedules.power import check_sigma_rel, power_exponent
 
 # The distance of the fitted profile from the wanted one, relative to it, above which we warn.
 _POOR_FIT = 0.2
+# The factor on the rounding errors of 16-bit snapshots above which we warn.
+_LARGEST_GAIN = 2
 
 
 def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float) -> Tree:
@@ -27,7 +31,8 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float)
 
     Each snapshot is a known weighted mean of the run's parameters. This finds the mix of them whose
     weights are nearest to the wanted ones by least squares, and sum to 1 (Karras et al. 2024,
-    arXiv:2312.02696). It warns if even that mix misses them by more than 20%.
+    arXiv:2312.02696). It warns if even that mix misses them by more than 20%, or if it more
+    than doubles the rounding errors of snapshots that were kept in 16 bits.
 
     Args:
         snapshots: `(step, sigma_rel, weights)` for each saved average of one run, in any order.
@@ -62,11 +67,37 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float)
         )
     # The positive shares come first, so that the shares so far never sum to zero.
     last = max(range(len(steps)), key=lambda i: (steps[i], shares[i]))
-    mean = _RunningMean()
+    mean, magnifies = _RunningMean(), np.linalg.norm(shares) > _LARGEST_GAIN
+    rounded_shares = []
     with standard_promotion():
         for i in np.argsort(-shares):
-            mean.add(_load(sources[i]), float(shares[i]), f"snapshots[{i}]", is_template=i == last)
-        return mean.result()
+            weights = _load(sources[i])
+            mean.add(weights, float(shares[i]), f"snapshots[{i}]", is_template=i == last)
+            if magnifies and _is_rounded(weights):
+                rounded_shares.append(shares[i])
+            del weights  # before the next is loaded
+        result = mean.result()
+    # The snapshots' errors are independent, so they add up as the root of a sum of squares.
+    if (gain := np.linalg.norm(rounded_shares)) > _LARGEST_GAIN:
+        warnings.warn(
+            f"post_hoc_ema: the mix for sigma_rel={sigma_rel} magnifies the rounding of these "
+            f"16-bit snapshots {gain:.1f} times, so a stored average may be more accurate. "
+            f"Choose a width nearer to the stored {sorted(set(widths))}, or average and save in "
+            "float32.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _is_rounded(weights: Tree) -> bool:
+    """Whether a snapshot was kept in 16 bits, even if `eval_params` has widened it since."""
+    arrays = [x for x in trainable(Layout(weights, "weights")) if x is not None]
+    if any(map(is_narrow, arrays)):
+        return True
+    bits = (to_bits(x) for x in arrays if x.dtype == jnp.float32 and not is_traced(x))
+    used = [(bool(jnp.any(x & 0xFFFF)), bool(jnp.any(x & 0x10000))) for x in bits]
+    # Round numbers, such as a bias of ones, have few bits too, but leave bfloat16's last unused.
+    return any(last for _, last in used) and not any(beyond for beyond, _ in used)
 
 
 def _checked(snapshots: Iterable[object]) -> list[tuple[int, float, Tree]]:

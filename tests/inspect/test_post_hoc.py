@@ -113,6 +113,20 @@ def test_a_width_far_from_the_stored_ones_gets_a_warning(width):
         optx.post_hoc_ema(run(0.0)[0], width)
 
 
+@pytest.mark.filterwarnings("error:post_hoc_ema")
+@pytest.mark.parametrize("saved_as", [jnp.bfloat16, jnp.float32])
+def test_a_mix_that_magnifies_rounding_gets_a_warning(saved_as):
+    rng = np.random.default_rng(0)
+    keys = [(t, w) for t in range(100, 2001, 100) for w in STORED]
+    exact = [(*key, 1 + rng.random(50, np.float32)) for key in keys]
+    rounded = [(t, w, x.astype(jnp.bfloat16).astype(saved_as)) for t, w, x in exact]
+    optx.post_hoc_ema(rounded, 0.075)
+    with pytest.warns(UserWarning, match="magnifies the rounding.*float32"):
+        result = optx.post_hoc_ema(rounded, 0.02)
+    error = np.asarray(result, np.float32) - optx.post_hoc_ema(exact, 0.02)
+    assert error.std() > 5 * 2.0**-7 / np.sqrt(12)  # of one rounding between 1 and 2
+
+
 W = {"w": np.ones(2, np.float32)}
 
 
