@@ -6,6 +6,7 @@ pickles this module's name too, so neither may change. `records.py` explains the
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,6 +15,11 @@ from optx._core.records import EvalWeights, Rank, Record, State, record
 from optx._core.storage.slots import decode_tree
 
 NOT_PINNED = -1.0
+
+
+@jax.jit  # run eagerly, the 0 would be sent to the device, which a transfer guard forbids
+def _rate_in_force(last_used: Array, pinned: Array) -> Array:
+    return jnp.where(pinned < 0, last_used, pinned)
 
 
 @record(slots="slots")
@@ -28,7 +34,7 @@ class RuleState(NamedTuple):
     def metrics(self) -> dict[str, Array]:
         if self.pinned_rate is None or self.learning_rate is None:
             return {"count": self.steps}
-        rate = jnp.where(self.pinned_rate < 0, self.learning_rate, self.pinned_rate)
+        rate = _rate_in_force(self.learning_rate, self.pinned_rate)
         return {"count": self.steps, "learning_rate": rate}
 
     def __getattr__(self, name: str) -> Tree:

@@ -1,5 +1,6 @@
 """Reading and changing what a state holds, wherever in it the link is."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,13 +11,14 @@ from optx._core.backend.sharding import cast_like, on_device
 from optx._core.config.arguments import Scalar, Tree, Within
 from optx._core.flow import trainable
 from optx._core.numerics.dtypes import cast, standard_promotion, widen
-from optx._core.records import EvalWeights, Record, is_state
+from optx._core.records import DECLARATIONS, EvalWeights, Record, is_state
 from optx._core.rule import evaluation
 from optx._core.state import NOT_PINNED, InjectState, LossScaleState, RuleState
 from optx._core.tree.boxes import unboxed
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, combine, map_leaves
 from optx._core.tree.paths import Path, show
+from optx._inspect.edit import edited, fetched, filled
 from optx._inspect.find import Found, exactly, find
 
 
@@ -44,7 +46,12 @@ def _rate_holder(state: Tree, name: str | None) -> RuleState | InjectState:
 
 
 def _metrics_of(record: Record) -> dict[str, Array]:
-    return unboxed(record).metrics() if hasattr(record, "metrics") else {}
+    if not hasattr(record, "metrics"):
+        return {}
+    declared = DECLARATIONS[type(record)]
+    large = {*declared.trees, declared.slots, declared.inner, declared.groups}
+    scalars = {field: x for field, x in record._asdict().items() if field not in large}
+    return unboxed(record._replace(**jax.tree.map(fetched, scalars))).metrics()
 
 
 def _weights_of(record: Record) -> EvalWeights | None:
@@ -64,7 +71,7 @@ def get_learning_rate(state: Tree, name: str | None = None) -> Array:
         >>> print(optx.get_learning_rate(optx.sgd(0.25).init(jnp.zeros(2))))
         0.25
     """
-    return unboxed(_rate_holder(state, name)).metrics()["learning_rate"]
+    return _metrics_of(_rate_holder(state, name))["learning_rate"]
 
 
 def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = None) -> Tree:
@@ -88,20 +95,23 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
     if value is not None and not is_per_replica:
         rate = Within("[0, inf)")("set_learning_rate: value", value)
 
-    def filled(field: Tree, x: Scalar) -> Tree:
-        """`field`, which may be in a box, holding `x` on the devices of the state."""
-        return jax.tree.map(
-            lambda _: jnp.where(False, template, jnp.asarray(x, template.dtype)), field
+    def pin(record: Record, rate: Scalar) -> Record:
+        like = unboxed(record.pinned_rate)
+        return record._replace(pinned_rate=filled(record.pinned_rate, rate, like))
+
+    def pin_injected(inject: InjectState) -> InjectState:
+        current = unboxed(inject.own_rate) if value is None else rate
+        current = filled(inject.hyperparams["learning_rate"], current, template)
+        return pin(inject, rate)._replace(
+            hyperparams=inject.hyperparams | {"learning_rate": current}
         )
 
-    pinned = record._replace(pinned_rate=filled(record.pinned_rate, rate))
-    if isinstance(pinned, InjectState):
-        rate = unboxed(pinned.own_rate) if value is None else rate
-        current = {"learning_rate": filled(pinned.hyperparams["learning_rate"], rate)}
-        pinned = pinned._replace(hyperparams=pinned.hyperparams | current)
-    return jax.tree.map(
-        lambda x: pinned if x is record else x, state, is_leaf=lambda x: x is record
-    )
+    if not isinstance(record, InjectState):
+        return edited(state, {id(record): functools.partial(pin, rate=rate)})
+    # A pin on the only rule inside would override this one. Among several, it is that rule's own.
+    rules = [entry.record for entry in find(record.inner) if _has_rate(entry.record)]
+    released = {id(x): functools.partial(pin, rate=NOT_PINNED) for x in rules if len(rules) == 1}
+    return edited(state, {id(record): pin_injected, **released})
 
 
 def metrics(state: Tree) -> dict[str, Array]:
@@ -135,7 +145,7 @@ def scale_loss(loss: Any, state: Tree) -> Array:
     for entry in find(state):
         if isinstance(entry.record, LossScaleState):
             loss = widen(jnp.asarray(loss))
-            return loss * cast(unboxed(entry.record.loss_scale), loss.dtype)
+            return loss * cast(fetched(unboxed(entry.record.loss_scale)), loss.dtype)
     raise ValueError(
         "scale_loss(loss, state) found no loss_scale in the state. Wrap the optimizer: "
         "optx.loss_scale(tx)."
