@@ -1,5 +1,7 @@
 """What holds on a CPU holds with an accelerator's removed casts and rounded products."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax import lax
 
 import optx
 from tests.helpers import (
+    VIEWS,
     assert_close,
     assert_same_bits,
     gradients,
@@ -18,6 +21,7 @@ from tests.helpers import (
 )
 from tests.platforms import on
 from tests.rules.test_soap import least_squares
+from tests.wrappers import nestings
 
 
 def test_the_evaluator_takes_both_liberties():
@@ -55,6 +59,65 @@ def test_every_transformation_steps_as_on_a_cpu(tx):
             # Only Muon's iteration is meant to be narrower there.
             assert_close(theirs["w"], ours["w"], atol=0.02 if "muon" in repr(tx) else 1e-4)
             assert_close(theirs["b"], ours["b"], 2.0**-7, 1e-4)
+
+
+@pytest.mark.full  # as above
+def test_no_transformation_lets_an_overflow_past_a_guard(tx):
+    """The float16 gradient is infinite to some readers and 2**17 to others, but never both."""
+    guard = "loss_scale" if "loss_scale" in repr(tx) else "skip_nonfinite"
+    guarded = tx if guard == "loss_scale" else optx.skip_nonfinite(tx)
+    params = random_tree(dtype=np.float16)
+    grads = random_tree(1) | {"b": np.float32([2**17, 1, 1, 1])}
+
+    def step(params, state, grads):
+        return through_step(guarded, jax.tree.map(jnp.float16, grads), params, state)
+
+    state = guarded.init(params)
+    new, after = on("cuda", step)(params, state, grads)
+    assert is_finite((new, optx.eval_params(after, new)))
+    if optx.metrics(after)[f"{guard}/skipped"]:
+        assert_same_bits(new, params)
+    # An infinity that a rule clamped would be 2**50 or more.
+    assert all(np.abs(np.float64(x)).max() < 2.0**45 for x in jax.tree.leaves(after) if x.ndim)
+
+
+@pytest.mark.quick("0", "1", "2")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPTX_TEST_NESTINGS", 24))))
+def test_a_random_nesting_follows_numpy_through_float16_overflows(seed):
+    """The guard may skip an overflow or take it at its true size, and the model does likewise."""
+    rng = np.random.default_rng(seed)
+    pair, view = nestings.draw(rng, 1 + seed % 3), VIEWS[seed % 2]
+    tx = optx.skip_nonfinite(pair.tx)
+
+    def half_step(grads, params, state):
+        return view(tx, jax.tree.map(jnp.float16, grads), params, state)
+
+    step = on(("cuda", "tpu")[seed // 2 % 2], half_step)
+    params, expected, model = jax.tree.map(np.float32, nestings.START), nestings.START, {}
+    state = tx.init(params)
+    for i in range(8):
+        g = {k: np.round(16 * rng.normal(size=2)) / 16 for k in nestings.LEAVES}
+        for x in g.values():
+            x[0] = {2: np.nan, 5: 2.0**17}.get(i, x[0])
+        params, state = step(jax.tree.map(np.float32, g), params, state)
+        if not optx.metrics(state)["skip_nonfinite/skipped"]:
+            expected = nestings.moved(expected, pair.model(g, expected, model))
+    assert_close(params, expected, 1e-3, 1e-4)
+
+
+@pytest.mark.quick("kahan-through_step")
+@pytest.mark.parametrize("view", VIEWS, ids=lambda view: view.__name__)
+@pytest.mark.parametrize("remedy", ["kahan", "master_weights", "stochastic_rounding"])
+def test_steps_below_the_spacing_still_add_up(remedy, view):
+    """With its casts removed, a remedy could believe that nothing was lost to rounding."""
+    tx = getattr(optx, remedy)(optx.sgd(2.0**-11))
+
+    def run(params):
+        grads = -jnp.ones(params.shape)
+        return lax.fori_loop(0, 512, lambda _, c: view(tx, grads, *c), (params, tx.init(params)))[0]
+
+    new = on("cuda", run)(jnp.ones(256, jnp.bfloat16))
+    assert np.mean(np.float32(new)) == pytest.approx(1.25, abs=0.01)
 
 
 GUARDS = {

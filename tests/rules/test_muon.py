@@ -216,3 +216,11 @@ def test_other_models_get_no_warning(shapes):
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         optx.muon(0.1, **options)
+
+
+def test_metrics_reports_an_injected_rate_of_the_leaves_that_adamw_trains():
+    rate = optx.linear_schedule(0.5, 0.0, 4)
+    tx, params = optx.inject_hyperparams(optx.muon)(0.02, adam_learning_rate=rate), jnp.zeros(2)
+    new, state = train(tx, params, 2 * [jnp.ones(2)])
+    assert optx.metrics(state)["inject_hyperparams/adam_learning_rate"] == 0.375
+    assert_close(new, train(optx.muon(0.02, adam_learning_rate=rate), params, 2 * [jnp.ones(2)])[0])
