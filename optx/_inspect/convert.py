@@ -80,6 +80,11 @@ def _resized(old: ArrayLike, new: Value) -> ArrayLike:
     """`new`, with the values of `old` at the indices that both have."""
     if np.shape(old) == np.shape(new):
         return old
+    if isinstance(new.codes if isinstance(new, Coded) else new, jax.ShapeDtypeStruct):
+        raise TypeError(
+            "carry_over: resize=True fills a leaf up from new_state, which holds only shapes. "
+            "Pass tx.init(params)."
+        )
     shared = tuple(slice(min(sizes)) for sizes in zip(np.shape(old), np.shape(new)))
     fresh = _values(new)
     if is_traced(old) or is_traced(fresh):

@@ -15,14 +15,14 @@ def doubts_about(old: list[Part], new: list[Part], matches: Matches) -> Iterator
         yield from _wrong_ages(part, matches)
         yield from _late_averages(part, matches)
     if not any(part.is_ours for part in old):
-        yield from _missed(new, matches)
+        yield from _missed(old, new, matches)
     yield from _lost_beside_links(old, used)
     for part in filter(_has_run, old):
         if part.is_ours:
             yield from _lost_settings(part, used)
         # These overlap, so only the first that applies is told.
-        ours, theirs = (_lost_leaves, _restarted, _lost_link), (_lost_optax, _lost_array)
-        losses = ours if part.is_ours else theirs
+        ours = (_lost_leaves, _restarted, _lost_link, _lost_slots)
+        losses = ours if part.is_ours else (_lost_optax, _lost_array)
         found = (doubt for loss in losses for doubt in loss(part, new, matches, used))
         yield from filter(None, [next(found, None)])
 
@@ -97,10 +97,12 @@ def _fresh_leaves(part: Part, matches: Matches) -> dict[Path, tuple[int, ...]]:
     }
 
 
-def _missed(new: list[Part], matches: Matches) -> Iterator[str]:
+def _missed(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
     """Moments that found nothing, where the point was to go on with Optax's run."""
     for part in new:
         keys = [key for key in part.arrays if not part.is_ours or key[:1] == ("slots",)]
+        if not keys and PIN in part.arrays and old and not any(p.kind for p in old):
+            keys = [STEPS]  # these arrays are no optimizer's, so even a schedule finds nothing
         if part.kind and keys and not any(part.path_of(key) in matches for key in keys):
             yield (
                 f"Nothing in the old state fits {show(part.place.path)}, which starts afresh. "
@@ -142,7 +144,8 @@ def _lost_leaves(part: Part, new: list[Part], matches: Matches, used: set[Path])
     for heir in (p for p in new if left and p.kind is part.kind):
         for leaf, shape in _fresh_leaves(heir, matches).items():
             if leaf in left or shape in left.values():
-                is_resized = leaf in left and left[leaf] != shape and not heir.resizes
+                was = left.get(leaf, shape)
+                is_resized = was != shape and len(was) == len(shape) and not heir.resizes
                 yield (
                     f"{show(heir.place.path)} starts afresh for {show(leaf)}, since what "
                     f"{show(part.place.path)} held does not fit it. "
@@ -176,6 +179,18 @@ def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
             f"Nothing in the new state takes what {show(part.place.path)} held, so the run will "
             "not go on as it was. To keep it, keep that link, with its name and its options."
         )
+
+
+def _lost_slots(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """A moment left behind, while the link goes on with the others of the same leaf."""
+    for leaf, keys in part.memory().items():
+        keys = keys + [key for key in [("velocity", *leaf)] if key in part.arrays]  # lookahead's
+        left = [key for key in keys if part.path_of(key) not in used]
+        if 0 < len(left) < len(keys):
+            yield (
+                f"Nothing in the new state takes {show(part.path_of(left[0]))}, so the steps will "
+                "change. Keep the link's options, or give it a new name if it is another rule."
+            )
 
 
 def _lost_array(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:

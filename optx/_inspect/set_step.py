@@ -24,7 +24,7 @@ _OPTAX_CLOCKS = (
 )
 
 
-def set_step(state: Tree, step: Scalar, name: str | None = None) -> Tree:
+def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
     """A state whose schedules go on from `step`. The moments and their age stay as they are.
 
     It sets the `count` that `metrics` reports, in Optax's schedules too, so the next step reads

@@ -60,6 +60,11 @@ def test_two_runs_in_one_checkpoint_are_not_guessed_between():
         moved({"generator": after(tx, 2), "critic": after(tx, 3)}, tx)
 
 
+def test_parameters_passed_for_a_state_draw_a_warning():
+    with pytest.warns(UserWarning, match="Nothing in the old state fits 'sgd'"):
+        moved(random_tree(), optx.sgd(RAMP))
+
+
 def test_a_schedule_goes_on_into_and_out_of_inject_hyperparams():
     plain, injected = optx.sgd(RAMP), INJECTED(RAMP)
     assert_close(rate_used(injected, moved(after(plain, 40), injected)), 0.4)
@@ -114,6 +119,8 @@ def test_a_rate_that_cannot_be_passed_on_draws_a_warning():
         (optx.sgd(RAMP), optx.adam(RAMP), "'adam' starts from step 0"),
         (optx.adam(RAMP), optx.adam(RAMP, amsgrad=True), "'adam' starts afresh"),
         (optx.sgd(RAMP, 0.9), optx.sgd(RAMP), "takes what 'sgd' held"),
+        (optx.adam(RAMP, amsgrad=True), optx.adam(RAMP), "takes 'adam/slots/nu_max/b'"),
+        (optx.lookahead(momentum=0.5), optx.lookahead(), "takes 'lookahead/velocity/b'"),
         (optx.ema(), optx.chain(average=optx.ema()), "'average' starts afresh"),
         (optx.accumulate(optx.sgd(RAMP), 2), optx.sgd(RAMP), "open window"),
         (
@@ -122,7 +129,7 @@ def test_a_rate_that_cannot_be_passed_on_draws_a_warning():
             "Nothing in the new state takes",
         ),
     ],
-    ids=["rule", "new slot", "no slot", "renamed", "window", "foreign"],
+    ids=["rule", "new slot", "no slot", "fewer slots", "velocity", "renamed", "window", "foreign"],
 )
 def test_what_is_lost_is_named(before, tx, doubt):
     params, old = train(before, random_tree(), gradients(3))
