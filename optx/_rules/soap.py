@@ -24,7 +24,7 @@ from optx._core.rule import Hyper, InitialSlots, Rule, Slots
 from optx._rules.adam import first_moment, second_moment
 from optx._rules.quotients import over
 
-Axes: TypeAlias = int | list[int]
+Axes: TypeAlias = tuple[int, int] | tuple[list[int], list[int]]
 
 # The largest gap between two stored values, as a share of either.
 _SPACING = {"bfloat16": 2.0**-7, "int8": 2.0**-3}
@@ -35,7 +35,7 @@ def _preconditioned(x: Array, h: Hyper) -> list[int]:
     return [axis for axis, size in enumerate(sizes) if 1 < size <= h.max_precond_dim]
 
 
-def _product(x: Array, y: Array, axes: tuple[Axes, Axes] = (1, 0)) -> Array:
+def _product(x: Array, y: Array, axes: Axes = (1, 0)) -> Array:
     """In full float32, since an accelerator's default products round their operands.
 
     That would leak large directions into those where `v` is tiny, and the step divides by `v`.
@@ -167,5 +167,5 @@ def _denoised(m: Array, g: Array, v: Array, bases: dict[int, Array], h: Hyper) -
     # One rounding adds a variance of about a twelfth of the gap squared, and `m` sums many of them.
     noise *= _SPACING[h.state_dtype] ** 2 / (12 * (1 - h.b1**2))
     trust = lax.stop_gradient(safe_divide(v, v + 4 * noise, 1))
-    # With this factor, a gradient is as noisy as an average of them.
-    return trust * m + (1 - trust) * jnp.sqrt((1 - h.b1) / (1 + h.b1)) * g
+    # At its full size: over many steps, gradients add up to what their average does.
+    return trust * m + (1 - trust) * g

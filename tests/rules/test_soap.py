@@ -108,6 +108,7 @@ def test_int8_state_solves_badly_scaled_least_squares():
 @pytest.mark.full  # the test above is a smaller one of the same kind
 def test_int8_state_leaves_no_weight_far_off():
     hessian, truth = (x.astype(np.float32) for x in least_squares(32, 1e-3))
+    truth *= 2  # far enough that the flattest directions need their full steps
     tx = optx.soap(optx.cosine_decay_schedule(1e-2, 1000), weight_decay=0.0, state_dtype="int8")
 
     def step(_, carry):
@@ -115,7 +116,7 @@ def test_int8_state_leaves_no_weight_far_off():
 
     start = jnp.zeros((32, 32))
     w = jax.lax.fori_loop(0, 1000, step, (start, tx.init(start)))[0]
-    assert np.abs(w - truth).max() < 0.1
+    assert np.abs(w - truth).max() < 0.01
 
 
 @pytest.mark.parametrize("name", ["eigenvectors", "q_factor"])
