@@ -14,7 +14,7 @@ def is_floor(eps: ArrayLike) -> bool:
     return isinstance(eps, int | float) and eps >= _SMALLEST
 
 
-def over(x: ArrayLike, size: Array, eps: ArrayLike) -> Array:
+def over(x: Array | float, size: Array, eps: ArrayLike) -> Array:
     """`x / size`, where `size` includes `eps`. An element with no size takes no step.
 
     A NaN there would stay in the state of every later link, even under a guard.

@@ -103,6 +103,8 @@ class Route(NamedTuple):
 
 
 def route_for(value: object, shape: Shape) -> Route:
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
     rank, name, split = len(shape), None, tuple[int, ...]()
     if value in (None, False, "adamw", "adam") or (value == "auto" and rank != 2):
         return Route((), (), shape, "auto" if value == "auto" else "adamw")

@@ -157,7 +157,7 @@ def test_a_float16_overflow_is_skipped_or_taken_at_its_true_size(guard, inner):
 
 @pytest.mark.full  # the catalogue's SOAP and tests/rules/test_soap.py cover its products
 def test_soap_solves_badly_scaled_least_squares_with_a_tpus_products():
-    hessian, truth = (x.astype(np.float32) for x in least_squares(32, 1e-2))
+    hessian, truth = (x.astype(np.float32) for x in least_squares(32, 1e-3))
     tx = optx.soap(optx.cosine_decay_schedule(1e-2, 1000), weight_decay=0.0)
 
     def solve(w):
@@ -166,4 +166,4 @@ def test_soap_solves_badly_scaled_least_squares_with_a_tpus_products():
 
         return lax.fori_loop(0, 1000, step, (w, tx.init(w)))[0]
 
-    assert np.abs(on("tpu", solve)(jnp.zeros((32, 32))) - truth).max() < 0.004
+    assert np.abs(on("tpu", solve)(jnp.zeros((32, 32))) - truth).max() < 1e-4

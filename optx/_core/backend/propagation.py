@@ -15,6 +15,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 
+from optx._core.config.arguments import is_traced
+
 
 def giving(x: Array) -> Array:
     """`x`, whose sharding reaches what is computed from it, but is not changed by that."""
@@ -30,6 +32,8 @@ def placed_like(x: Array, template: Array) -> Array:
     """`x`, sharded as the compiler shards `template`, which has its shape."""
     if x is template:
         return x
+    if not is_traced(x) and not is_traced(template):
+        return x if x.sharding == template.sharding else jax.device_put(x, template.sharding)
     # The compiler would fold a constant False, and forget the template, before it shards anything.
     never = abs(lax.stop_gradient(template).real.astype(jnp.float32)) < 0
     return jnp.where(never, jnp.zeros((), x.dtype), taking(x))
@@ -37,7 +41,7 @@ def placed_like(x: Array, template: Array) -> Array:
 
 def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, is_forward: bool) -> Sequence[ir.Value]:
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    if devices == 1 or not jax.config.jax_use_shardy_partitioner:
+    if devices == 1 or not jax.config.values.get("jax_use_shardy_partitioner", True):
         return [x]
     direction = sdy.PropagationDirection["FORWARD" if is_forward else "BACKWARD"]
     return [sdy.propagation_barrier(x, direction)]

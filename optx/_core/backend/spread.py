@@ -60,7 +60,7 @@ def if_compiled_for(
     leaves, structure = jax.tree.flatten(args)
 
     def traced(function: Callable[..., list[Array]]) -> ClosedJaxpr:
-        return jax.make_jaxpr(lambda *leaves: function(*structure.unflatten(leaves)))(*leaves)
+        return jax.make_jaxpr(lambda *xs: function(*jax.tree.unflatten(structure, xs)))(*leaves)
 
     return _by_devices.bind(*leaves, size=mesh.size, then=traced(then), otherwise=traced(otherwise))
 
@@ -76,7 +76,13 @@ def _lower_by_devices(
     return mlir.lower_fun(jaxpr_as_fun(then if fits else otherwise))(ctx, *args)
 
 
-_by_devices = Primitive("optx_by_devices")
+class _Opaque(Primitive):
+    def is_high(self, *avals: object, **params: object) -> bool:
+        """JAX need not simplify the two programs first, since `lower_fun` does."""
+        return False
+
+
+_by_devices = _Opaque("optx_by_devices")
 _by_devices.multiple_results = True
 _by_devices.def_impl(lambda *args, otherwise, **_: jaxpr_as_fun(otherwise)(*args))
 _by_devices.def_effectful_abstract_eval(

@@ -41,7 +41,7 @@ from optx._core.storage.slots import Stored
 from optx._core.tree.boxes import refit_boxes
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
-from optx._core.tree.paths import show
+from optx._core.tree.paths import is_none, show
 
 T = TypeVar("T")
 
@@ -201,7 +201,7 @@ class Rule(RuleHooks, Link):
             raise ValueError(f"This is not the state of {self!r}. {REINITIALISE}")
         dtype = scalar_dtype([*flow.params, *flow.updates])
         h, per_leaf = self._arguments_at(state, layout, flow.updates, dtype)
-        rows = self._rows(flow, state)
+        rows = before = self._rows(flow, state)
         stepped = state._replace(
             steps=safe_increment(state.steps),
             learning_rate=None if pinned is None else h.learning_rate,
@@ -222,6 +222,7 @@ class Rule(RuleHooks, Link):
         period = 1 if self.refresh_slots_every is None else getattr(self, self.refresh_slots_every)
         if self.refresh_slots_every is not None:
             rows = self._refresh_if(state.age % period == 0, flow, rows, hypers, h, key)
+            rows = _placed(rows, before, h)
         return flow.replace(updates=updates), stepped._replace(
             age=next_age(state.age, period),
             slots={k: layout.write(x, _column(rows, k, size)) for k, x in state.slots.items()},
@@ -270,7 +271,8 @@ class Rule(RuleHooks, Link):
             templates = {i: (leaf.g, leaf.stored) for i, leaf in leaves.items()}
             results = in_stages(type(self), select, apply, leaves, templates, shared)
             if not flow.applies:  # under `step`, adding an update to its parameter places it
-                results = {i: (_placed(u, leaves[i]), row) for i, (u, row) in results.items()}
+                like = {i: (x.g if x.p is None else x.p, results[i][1]) for i, x in leaves.items()}
+                results = _placed(results, like, shared)
         else:
             results = apply(leaves)
         rows = {i: results[i][1] for i in leaves}
@@ -353,13 +355,21 @@ def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
         yield "decays"
 
 
-def _placed(update: Array | None, leaf: Leaf) -> Array | None:
-    """An update that came out of a stack of matrices, sharded like its leaf again."""
-    template = leaf.g if leaf.p is None else leaf.p
-    is_free = is_placed_by_compiler(template) or getattr(leaf.h, "mesh", None) is not None
-    if update is None or not is_free or is_explicit((update, template)):
-        return update
-    return placed_like(update, template)
+def _placed(x: T, templates: T, shared: Hyper) -> T:
+    """Results of matrix products, sharded as `templates` are where the compiler would choose."""
+
+    def place(x: Array | None, template: Array) -> Array | None:
+        is_free = is_placed_by_compiler(template) or getattr(shared, "mesh", None) is not None
+        if (
+            x is None
+            or not isinstance(template, Array)
+            or not is_free
+            or is_explicit((x, template))
+        ):
+            return x
+        return placed_like(x, template)
+
+    return jax.tree.map(place, x, templates, is_leaf=is_none)
 
 
 def _holders(layout: Layout) -> list[type]:

@@ -63,12 +63,13 @@ def decode_tree(name: str, trees: dict[str, Tree]) -> Tree:
         return trees[name]
     leaves, structure = jax.tree.flatten(trees[name], is_none)
     scales = jax.tree.leaves(trees[name + SCALE_SUFFIX], is_none)
-    return structure.unflatten(
-        codes.dequantize(on_device(x), on_device(scale))
+    values = (
+        codes.dequantize(on_device(x), on_device(jnp.asarray(scale)))
         if isinstance(scale, Array | np.ndarray) and x.dtype in (jnp.int8, jnp.uint8)
         else x
         for x, scale in zip(leaves, scales)
     )
+    return jax.tree.unflatten(structure, values)
 
 
 def is_coded(name: str, stored: Stored) -> bool:
