@@ -22,7 +22,7 @@ def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return sqrt(x), dx * jnp.where(x > 0, 0.5 * lax.rsqrt(jnp.where(x > 0, x, 1)), 0)
 
 
-def safe_sqrt(x: ArrayLike) -> Array:
+def safe_sqrt(x: Array | float) -> Array:
     """A square root whose derivative at 0 is 0, where that of `jnp.sqrt` is infinite.
 
     Use it in a `Rule`, so that `jax.grad` through a step stays finite when a gradient is zero.
