@@ -101,7 +101,7 @@ def switch(
     results: list[ShapedArray],
 ) -> list[Array]:
     """`lax.switch`, in a form that `vmap` can take on an explicit mesh too."""
-    sharded = {i: x for i, x in enumerate(operands) if jnp.ndim(x) and _explicit_sharding(x)}
+    sharded = {i: x for i, x in enumerate(operands) if _explicit_sharding(x)}
     if not sharded or any(map(is_on_host, operands)):
         # As operands, replicated arrays would come to vary with the index under `shard_map`.
         return lax.switch(index, [functools.partial(branch, *operands) for branch in branches])
