@@ -77,13 +77,14 @@ class Adapter(Link):
         updates, new_state = call_around_holes(
             functools.partial(_call_with_accepted, self.functions[1]),
             flow.layout.build(grads),
-            state,
+            _with_plateaus_deaf(state, flow.has_value),
             flow.layout.build(params) if flow.has_params else None,
             keywords_for(flow, present(grads)),
         )
         if operator.eq(jax.tree.structure(new_state), jax.tree.structure(state)):
             new_state = jax.tree.map(_same_type, new_state, state)
             new_state = _with_skipped_leaves_kept(new_state, state, flow, grads)
+            new_state = _with_plateaus_kept(new_state, state, flow.has_value)
         updates = mask_leaves(flow.layout.read(updates, "updates"), present(flow.updates))
         reduced = _reduced_shapes(flow, grads, updates)
         for path, update, grad, shape in zip(flow.layout.paths, updates, grads, reduced):
@@ -137,6 +138,32 @@ def _with_skipped_leaves_kept(new: Tree, old: Tree, flow: Flow, grads: Leaves) -
         return structure.unflatten(combine(old_leaves, mask_leaves(new_leaves, ran)))
 
     return jax.tree.map(merge, new, old, is_leaf=is_mirror)
+
+
+def _is_plateau(node: object) -> bool:
+    return type(node).__name__ == "ReduceLROnPlateauState"
+
+
+def _with_plateaus_deaf(state: Tree, has_value: jax.Array | None) -> Tree:
+    """Keeps Optax's `reduce_on_plateau` from judging the `value=` of an empty call.
+
+    It judges when its count reaches `accumulation_size`, which a negative count does not.
+    """
+
+    def deaf(node: Any) -> Any:
+        if has_value is None or not _is_plateau(node):
+            return node
+        return node._replace(count=jnp.where(has_value, node.count, -2))
+
+    return state if has_value is None else jax.tree.map(deaf, state, is_leaf=_is_plateau)
+
+
+def _with_plateaus_kept(new: Tree, old: Tree, has_value: jax.Array | None) -> Tree:
+    def keep(new: Any, old: Any) -> Any:
+        choose = functools.partial(jnp.where, has_value)
+        return jax.tree.map(choose, new, old) if _is_plateau(new) else new
+
+    return new if has_value is None else jax.tree.map(keep, new, old, is_leaf=_is_plateau)
 
 
 def _own_array(leaf: object) -> object:

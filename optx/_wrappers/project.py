@@ -1,7 +1,7 @@
 """Constraints on the parameters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import Tree
 from optx._core.flow import Flow, add
-from optx._core.link import Link
+from optx._core.link import Link, Sequential
 from optx._core.numerics.dtypes import widen
 from optx._core.order import Trait
 from optx._core.tree.layout import Layout
@@ -80,6 +80,14 @@ class project(Link):
 
     def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
         return {"projects": params}
+
+
+def projections_of(
+    links: Sequential, projections: Iterable[Any]
+) -> list[Callable[[Leaves], Leaves]]:
+    """Those of a flow's `projections` whose function one of `links` was built with."""
+    functions = [link.function for link in links.all() if isinstance(link, project)]
+    return [x for x in projections if any(x.func.__self__.function is f for f in functions)]
 
 
 def _fault_in(result: Any, param: Array) -> str | None:

@@ -110,12 +110,13 @@ FOLLOWERS = {
     "overshoot": lambda x: optx.lookahead(x, 2, 1.5, momentum=0.5, state_dtype="bfloat16"),
     "ema": lambda x: optx.skip_nonfinite(optx.chain(x, optx.ema(0.5))),
     "accumulate": lambda x: optx.master_weights(optx.accumulate(x, 1)),
+    "master": optx.master_weights,
     "kahan": optx.kahan,
     "stochastic": optx.stochastic_rounding,
 }
 
 
-@pytest.mark.quick("none-*", "overshoot-*-float32", "kahan-*-bfloat16")
+@pytest.mark.quick("none-*", "overshoot-*-float32", "kahan-*-bfloat16", "master-*-bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("follower", FOLLOWERS)
