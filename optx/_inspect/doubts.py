@@ -21,7 +21,7 @@ def doubts_about(old: list[Part], new: list[Part], matches: Matches) -> Iterator
         if part.is_ours:
             yield from _lost_settings(part, used)
         # These overlap, so only the first that applies is told.
-        ours = (_lost_leaves, _restarted, _lost_link, _lost_slots)
+        ours = (_lost_leaves, _restarted, _lost_history, _lost_link, _lost_slots)
         losses = ours if part.is_ours else (_lost_optax, _lost_array)
         found = (doubt for loss in losses for doubt in loss(part, new, matches, used))
         yield from filter(None, [next(found, None)])
@@ -165,6 +165,16 @@ def _restarted(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
                 f"{show(heir.place.path)} starts from step 0, and does not go on from "
                 f"{show(part.place.path)}. If they are one link, give it the same name on both "
                 "sides, as in chain(name=...). To move only the schedules, use optx.set_step."
+            )
+
+
+def _lost_history(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    key = ("history", "values")
+    if key in part.arrays and part.path_of(key) not in used:
+        for heir in (p for p in new if p.kind is part.kind and p.path_of(key) not in matches):
+            yield (
+                f"{show(heir.place.path)} starts with no history, so it lets spikes pass until it "
+                "has some. To keep the history, keep its window= and watch=."
             )
 
 

@@ -71,7 +71,8 @@ class muon(Rule):
         weight_decay_mask: Which of those to decay.
         mu_dtype: Like `state_dtype`, for `m` alone.
         nesterov: Whether momentum looks one step ahead, in AdamW too.
-        adaptive: Whether to scale the step by its inner product with `m`.
+        adaptive: Whether to scale the step by its inner product with `m`. As in Optax, that is one
+            number for a whole leaf, even a stack of matrices.
         preconditioning: How `m` is first scaled down: by its `"frobenius"` or `"spectral"` norm,
             its `"schatten"` 4-norm, or row by row (`"aol"`).
         adam_b1: The fallback's `b1`.

@@ -127,3 +127,11 @@ def test_wrapping_and_unwrapping_a_random_nesting(seed):
     start = {key: x.astype(np.float32) for key, x in nestings.START.items()}
     grads = [{key: rng.standard_normal(2, np.float32) for key in start} for _ in range(5)]
     assert_wrapping_goes_on(tx, *train(tx, start, grads))
+
+
+@pytest.mark.parametrize("change", [{"watch": "both"}, {"window": 64}])
+def test_a_lost_history_of_spikes_is_loud(change):
+    params = random_tree()
+    old, new = (optx.skip_spikes(optx.sgd(0.1), **keywords) for keywords in ({}, change))
+    with pytest.warns(UserWarning, match="no history"):
+        optx.carry_over(train(old, params, [params])[1], new.init(params))
