@@ -8,7 +8,7 @@ COMPILERS_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/py
 COMPILERS ?= .venv-compilers
 
 .PHONY: demo finetune test test-all test-optimised lint docs notebooks check-notebooks
-.PHONY: bench precision race pace accelerators
+.PHONY: bench memory precision race pace accelerators
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -50,7 +50,7 @@ check-notebooks: $(VENV)/has-notebooks
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-precision race pace: $(VENV)/has-bench
+memory precision race pace: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 install-compiler = $(MAKE) -s PYTHON=$(COMPILERS_PYTHON) VENV=$(COMPILERS) $(COMPILERS)/has-$(1)

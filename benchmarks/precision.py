@@ -40,6 +40,11 @@ def setups(steps, rate):
             jnp.bfloat16,
             optx.stochastic_rounding(adamw(state_dtype="int8")),
         ),
+        "float32, 8 micro-batches": (jnp.float32, optx.accumulate(adamw(), 8)),
+        "float32, 8 micro-batches, bfloat16 sum": (
+            jnp.float32,
+            optx.accumulate(adamw(), 8, state_dtype="bfloat16"),
+        ),
     }
 
 
@@ -60,7 +65,8 @@ def train(dtype, tx, corpus, steps, seed):
     params = transformer.init_params(seed, corpus.vocabulary, dtype)
     state = tx.init(params)
     for batch in transformer.batches(corpus, seed, steps):
-        params, state = train_step(tx, params, state, batch)
+        for part in np.split(batch, getattr(tx, "every", 1)):
+            params, state = train_step(tx, params, state, part)
     count = sum(p.size for p in jax.tree.leaves(params))
     held = sum(x.nbytes for x in jax.tree.leaves((params, state)))
     return float(transformer.held_out_loss(params, corpus.test)), held / count

@@ -76,13 +76,13 @@ def check_agreement(field):
             assert error < 5e-3, f"{name} differs from Optax by {error:.1e}"
 
 
-def sample(steps, calls):
+def sample(steps, calls, least_rounds=5):
     """Seconds a call, round by round, and how many cores each kept busy."""
     times, busy = ({name: [] for name in steps} for _ in range(2))
     for step in steps.values():
         step()
     deadline, rounds = time.perf_counter() + SECONDS, 0
-    while rounds < 5 or (rounds < 200 and time.perf_counter() < deadline):
+    while rounds < least_rounds or (rounds < 200 and time.perf_counter() < deadline):
         rounds += 1
         for name, step in steps.items():
             time.sleep(0.01)  # the last library's threads stop spinning

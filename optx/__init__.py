@@ -22,6 +22,7 @@ from optx._core.numerics.arithmetic import safe_sqrt
 from optx._core.rule import Hyper, Rule, Slots
 from optx._core.transformation import GradientTransformation
 from optx._core.tree.by_path import by_path
+from optx._core.tree.rows import Rows
 from optx._inspect.abstract import state_shardings
 from optx._inspect.access import (
     eval_params,
@@ -75,6 +76,8 @@ from optx._schedules import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
+from optx._training.marks import scan_layers, take_rows
+from optx._training.step import make_step
 from optx._wrappers.accumulate import accumulate
 from optx._wrappers.ema import ema
 from optx._wrappers.fused import fused
@@ -100,6 +103,7 @@ __all__ = [
     "MatrixAxes",
     "OptState",
     "Params",
+    "Rows",
     "Rule",
     "ScalarOrSchedule",
     "Schedule",
@@ -145,6 +149,7 @@ __all__ = [
     "lion",
     "lookahead",
     "loss_scale",
+    "make_step",
     "masked",
     "master_weights",
     "metrics",
@@ -175,6 +180,7 @@ __all__ = [
     "scale_by_learning_rate",
     "scale_by_schedule",
     "scale_loss",
+    "scan_layers",
     "schedule_free_adamw",
     "set_learning_rate",
     "set_step",
@@ -187,6 +193,7 @@ __all__ = [
     "state_shardings",
     "stochastic_rounding",
     "summary",
+    "take_rows",
     "trace",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",

@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from benchmarks.accelerators import averages, elementwise, long_runs, matrices
+from benchmarks.accelerators import averages, elementwise, long_runs, matrices, memory
 from benchmarks.accelerators.chips import CHIPS
 from benchmarks.accelerators.table import HEADER
 
 # Each has a function for each chip, which yields its rows.
-SECTIONS = (elementwise, matrices, long_runs, averages)
+SECTIONS = (elementwise, matrices, long_runs, averages, memory)
 
 
 def main():
@@ -26,7 +26,7 @@ def main():
         print(f"No row for {args.chip} has {args.only!r}.")
         return
     sys.stdout.reconfigure(line_buffering=True)
-    print("Counted, not timed. Bytes, read plus written, and scratch are for each parameter.\n")
+    print("Counted, not timed. Bytes, read plus written, and memory are for each parameter.\n")
     print(HEADER)
     faults = [fault for row in rows for fault in row.measure()]
     sys.exit("\n".join(faults) or None)

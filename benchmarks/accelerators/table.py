@@ -5,8 +5,9 @@ import time
 import jax
 
 from benchmarks.accelerators import hlo
+from benchmarks.layers import peak
 
-# Bytes and scratch are for each parameter. A count is compared with its limit as it is printed.
+# Bytes, scratch and the peak are for each parameter. A count is compared with its limit as it is printed.
 FORMATS = {
     "bytes": ".1f",
     "kernels": "d",
@@ -14,11 +15,10 @@ FORMATS = {
     "loops": "d",
     "collectives": "d",
     "scratch": ".3f",
+    "peak": ".2f",
 }
-HEADER = (
-    "| Chip | Work | Library | Bytes | Kernels | Branches | Loops | Collectives | Scratch "
-    "| Compile, s |\n|---|---|---|---|---|---|---|---|---|---|"
-)
+HEADER = f"| Chip | Work | Library | {' | '.join(map(str.title, FORMATS))} | Compile, s |\n"
+HEADER += "|---" * (len(FORMATS) + 4) + "|"
 
 
 class Row:
@@ -37,6 +37,7 @@ class Row:
 
         counts = hlo.count(compiled.as_text(), self.choose)
         counts["scratch"] = compiled.memory_analysis().temp_size_in_bytes / self.program.parameters
+        counts["peak"] = peak(compiled) / self.program.parameters
         counts["bytes"] /= self.program.parameters
         shown = {name: format(counts[name], spec) for name, spec in FORMATS.items()}
         cells = [

@@ -13,6 +13,7 @@ from optx._core.backend.sharding import cast_like
 from optx._core.config.arguments import Tree
 from optx._core.flow import Flow
 from optx._core.flow.boundary import example_axes
+from optx._core.flow.sparse import rows_refused
 from optx._core.holes import call_around_holes
 from optx._core.keywords import keywords_for
 from optx._core.link import Link
@@ -65,6 +66,9 @@ class Adapter(Link):
         return jax.tree.map(_own_array, state)
 
     def _run(self, flow: Flow, state: Tree) -> tuple[Flow, Tree]:
+        for index in (i for i in flow.rows if flow.updates[i] is not None):
+            why = "optx cannot tell it to leave the other rows and their state alone"
+            raise rows_refused(repr(self), flow, index, why)
         # The pair's state has a place for every parameter, so a skipped one gets a zero gradient.
         params = map_leaves(widen, flow.params)
         zeros = map_leaves(jnp.zeros_like, params)

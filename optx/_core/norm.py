@@ -1,7 +1,7 @@
 """The global norm, in float32 or wider, which neither overflows nor underflows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeAlias
 
 import jax
@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from optx._core.backend.base import Norm, Total, one_pass_norm
+from optx._core.backend.base import (
+    Norm,
+    Total,
+    from_three_scales,
+    one_pass_norm,
+    three_scales_by_row,
+    to_three_scales,
+)
 from optx._core.backend.dispatch import joint_norm
 from optx._core.backend.sharding import on_device, sum_over_shards
 from optx._core.config.arguments import AxisName, Tree
@@ -28,8 +35,29 @@ BY_LEAF = functools.partial(joint_norm, batch=1)
 IN_PASSING = functools.partial(BY_LEAF, job="passing_norm")
 
 
-def norm_of(leaves: Leaves, axis_name: AxisName = None, method: _Method = _TOGETHER) -> Norm:
-    return optx_norm([leaf for leaf in leaves if leaf is not None], axis_name, method)
+def norm_of(
+    leaves: Leaves,
+    axis_name: AxisName = None,
+    method: _Method = _TOGETHER,
+    *,
+    in_parts: Collection[int] = (),
+) -> Norm:
+    """The leaves at the positions `in_parts` are measured in a way that can be cut into parts."""
+    cut = [leaves[i] for i in sorted(in_parts) if leaves[i] is not None]
+    whole = [x for i, x in enumerate(leaves) if x is not None and i not in in_parts]
+    if not cut:
+        return optx_norm(whole, axis_name, method)
+    return _norm([*cut, *whole], axis_name, functools.partial(_with_parts, len(cut), axis_name))
+
+
+def _with_parts(count: int, axis_name: AxisName, arrays: list[Array], total: Total) -> Norm:
+    """The first `count` arrays get sums for each index of their first axis."""
+    dtype = total([]).dtype
+    sums = total([jnp.sum(three_scales_by_row(x, dtype), 0) for x in arrays[:count]])
+    if arrays[count:]:
+        others = optx_norm(arrays[count:], axis_name, _TOGETHER)
+        sums += to_three_scales(Norm(*(cast(x, dtype) for x in others)))
+    return from_three_scales(*sums)
 
 
 def branchless_norm(x: Array) -> Norm:

@@ -27,6 +27,7 @@ class Trait(enum.Flag):
     FREEZES = enum.auto()
     MEASURES = enum.auto()
     MOVES_IDLE = enum.auto()  # it may move a parameter whose gradient is None
+    ALL_ROWS = enum.auto()  # it reads or changes every row, even of a table that got a few `Rows`
     STEPS = enum.auto()  # it stands for its `inner`, and only decides how the whole step is run
     FOREIGN = enum.auto()  # another library's, so it may do anything or nothing
 

@@ -62,7 +62,7 @@ class record_norms(Wrapper):
     groups: Tree = None
 
     _record = NormsState
-    _traits = Trait.MEASURES
+    _traits = Trait.MEASURES | Trait.ALL_ROWS
 
     def _members(self, layout: Layout, params: Leaves) -> dict[str, list[int]]:
         """The positions of each group's leaves."""
@@ -104,7 +104,9 @@ class record_norms(Wrapper):
             )
 
         def by_leaf(keep: list[bool], axis_name: AxisName) -> Norm:
-            return norm_of(mask_leaves(flow.updates, keep), axis_name, BY_LEAF)
+            return norm_of(
+                mask_leaves(flow.updates, keep), axis_name, BY_LEAF, in_parts=flow.in_parts
+            )
 
         # A clip inside then shares its read of the gradients with us.
         start = flow.replace(known_norm=flow.known_norm or by_leaf)
@@ -115,10 +117,11 @@ class record_norms(Wrapper):
         norms = {}
         for group, old in state.norms.items():
             own = members.get(group, [])
+            cut = [place for place, i in enumerate(own) if i in flow.in_parts]
             new = Norms(
                 start.restricted(_picked(own, len(params))).norm().value,
-                norm_of([updates[i] for i in own], method=IN_PASSING).value,
-                norm_of([params[i] for i in own]).value,
+                norm_of([updates[i] for i in own], method=IN_PASSING, in_parts=cut).value,
+                norm_of([params[i] for i in own], in_parts=cut).value,
             )
             norms[group] = jax.tree.map(cast_like, new, old)
         return end, NormsState(vary_like(norms, flow.params, None), inner)

@@ -43,7 +43,7 @@ class offload(Wrapper):
     inner: Inner
 
     _record = OffloadState
-    _traits = Trait.OFFLOADS
+    _traits = Trait.OFFLOADS | Trait.ALL_ROWS
 
     def _init(self, layout: Layout, params: Leaves) -> OffloadState:
         return in_host_memory(OffloadState(self._inside.init(layout, params)))

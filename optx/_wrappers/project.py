@@ -52,7 +52,7 @@ class project(Link):
 
     function: Annotated[Callable[[Tree], Tree], _check_function]
 
-    _traits = Trait.MOVES | Trait.PROJECTS
+    _traits = Trait.MOVES | Trait.PROJECTS | Trait.ALL_ROWS
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         flow.require_params(self._name)

@@ -1,5 +1,6 @@
 """Finite gradients give finite parameters, and a leaf that nothing moves stays as it is."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -64,3 +65,10 @@ def test_the_largest_float8(wrap):
     params, state = through_step(tx, jnp.zeros(3), start, tx.init(start))
     assert_same_bits(params, start)
     assert is_finite(state)
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-25, 1e30])
+def test_the_norm_of_a_gradient_that_the_compiler_knows(value):
+    """A parameter that the loss does not use has one. It takes `make test-optimised` to fail."""
+    norm = jax.jit(lambda: optx.global_norm(jnp.full(16, value)))()
+    assert float(norm) == pytest.approx(4 * value, rel=1e-6, abs=0)

@@ -189,3 +189,19 @@ def test_without_parameters_a_sum_that_may_be_dropped_is_named():
     tx = optx.accumulate(optx.sgd(1.0), 2)
     with pytest.warns(UserWarning, match="None for 'b'.*Pass params"):
         tx.update({"a": 1.0, "b": None}, tx.init({"a": 0.0, "b": 0.0}))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_bfloat16_sum_is_right_on_average(weighted):
+    """Rounded to the nearest, a sum of ones would stop at 256."""
+    tx = optx.accumulate(optx.sgd(1.0), 1000, weighted=weighted, state_dtype="bfloat16")
+    params, extra = jnp.zeros(4096), {"weight": 2.0} if weighted else {}
+
+    def call(i, carry):
+        return tx.step(jnp.full(4096, 1.0 + (i >= 500)), *carry, **extra)
+
+    first = jax.lax.fori_loop(0, 1000, call, (params, tx.init(params)))
+    second = jax.lax.fori_loop(0, 1000, call, (params, first[1]))
+    assert first[1]["accumulate"].total.dtype == jnp.bfloat16
+    assert first[0].mean() == pytest.approx(-1.5, abs=0.005)
+    assert abs(np.corrcoef(first[0], second[0])[0, 1]) < 0.1  # each window has noise of its own

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from optx._core.backend.sharding import is_placed_by_compiler
-from optx._core.config.arguments import is_traced
+from optx._core.backend.sharding import is_placed_by_compiler, varying_axes
+from optx._core.config.arguments import Tree, is_traced
 from optx._core.numerics.arithmetic import no_update, square
 from optx._core.numerics.dtypes import wide_dtype, widen
 from optx._core.numerics.rounding import GOLDEN
@@ -88,12 +88,19 @@ def rescale_for(sum_of_squares: Array) -> Array:
     return jnp.where(jnp.isfinite(sum_of_squares), rescale, 1 / far)
 
 
+def _unknown_factors(far: float, near: float, dtype: DTypeLike) -> tuple[Array, Array, Array]:
+    """Two factors and a zero, for squaring `x*factor + zero`.
+
+    If it knew the factor or `x`, XLA would square the bare factor, which overflows.
+    """
+    return lax.optimization_barrier(tuple(np.array([far, near, 0], dtype)))
+
+
 def one_pass_norm(arrays: list[Array], total: Total, batch: int = 1) -> Norm:
     """Sums the squares at three scales in one read, and keeps the sum that is in range."""
     dtype = total([]).dtype
     far = far_from_one(dtype)
-    # Were they known, XLA could take the factors out of the squares, where they would overflow.
-    factors = lax.optimization_barrier(tuple(np.array([far, 1 / far], dtype)))
+    factors = _unknown_factors(far, 1 / far, dtype)
     parts = [_sums_at_three_scales(xs, factors) for xs in _batches(arrays, batch)]
     return from_three_scales(*(total([part[i] for part in parts]) for i in range(3)))
 
@@ -104,6 +111,21 @@ def from_three_scales(plain: Array, raised: Array, lowered: Array) -> Norm:
     return Norm(jnp.sqrt(chosen), rescale)
 
 
+def to_three_scales(norm: Norm) -> Array:
+    far = far_from_one(norm.scaled.dtype)
+    ratios = np.array([1, far, 1 / far], norm.scaled.dtype) / norm.rescale
+    return square(lax.optimization_barrier(ratios) * norm.scaled)
+
+
+@jax.jit(static_argnums=1)
+def three_scales_by_row(x: Array, dtype: DTypeLike) -> Array:
+    """The sums of `one_pass_norm` for each index of the first axis, in three columns."""
+    far, x = far_from_one(dtype), x.astype(jnp.promote_types(wide_dtype(x), dtype))
+    *factors, zero = _unknown_factors(far, 1 / far, dtype)
+    scaled = x, *(x * factor + zero for factor in factors)
+    return jnp.stack([jnp.sum(square(y), range(1, x.ndim)) for y in scaled], -1)
+
+
 def one_sum_norm(arrays: list[Array], total: Total, batch: int = 1) -> Norm:
     """A norm of 1e-26 or more from a single sum, which is all that XLA fuses with other results.
 
@@ -111,11 +133,10 @@ def one_sum_norm(arrays: list[Array], total: Total, batch: int = 1) -> Norm:
     """
     dtype = total([]).dtype
     exponent = np.finfo(dtype).maxexp
-    factors = np.exp2([exponent // 3, -exponent // 2]).astype(dtype)
-    far, near = lax.optimization_barrier(tuple(factors))
+    far, near, zero = _unknown_factors(2.0 ** (exponent // 3), 2.0 ** (-exponent // 2), dtype)
     sums = []
     for x in map(widen, arrays):
-        squares = lax.complex(square(x * far).astype(dtype), square(x * near).astype(dtype))
+        squares = lax.complex(*(square(x * factor + zero).astype(dtype) for factor in (far, near)))
         # By rows first. XLA would otherwise reshape the array, and could not step it in place.
         sums.append(jnp.sum(lax.optimization_barrier(squares.sum(-1)) if x.ndim > 1 else squares))
     raised, lowered = total([x.real for x in sums]), total([x.imag for x in sums])
@@ -132,10 +153,10 @@ def _batches(arrays: list[Array], size: int) -> list[list[Array]]:
 
 
 @jax.jit
-def _sums_at_three_scales(batch: list[Array], factors: tuple[Array, Array]) -> tuple[Array, ...]:
+def _sums_at_three_scales(batch: list[Array], factors: tuple[Array, ...]) -> tuple[Array, ...]:
     batch = [x.astype(jnp.promote_types(wide_dtype(x), factors[0].dtype)) for x in batch]
-    far, near = (jnp.broadcast_to(factor, batch[0].shape) for factor in factors)
-    scaled = batch, [x * far for x in batch], [x * near for x in batch]
+    far, near, zero = (jnp.broadcast_to(factor, batch[0].shape) for factor in factors)
+    scaled = batch, [x * far + zero for x in batch], [x * near + zero for x in batch]
     squares = [functools.reduce(jnp.add, map(square, arrays)) for arrays in scaled]
     x = squares[0]
     if x.ndim > 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= _LONG_ROW:
@@ -151,6 +172,21 @@ def always_careful(plain: Reduction, careful: Reduction, x: Array) -> Array:
 
 def no_dependency(earlier: list[Array], x: Array) -> Array:
     return x
+
+
+def behind_barrier(function: Callable[[], T]) -> T:
+    leaves, structure = jax.tree.flatten(function())
+    # Under `shard_map`, one barrier would make a replicated array vary with the others.
+    for axes in dict.fromkeys(map(varying_axes, leaves)):
+        alike = lax.optimization_barrier(
+            {i: x for i, x in enumerate(leaves) if varying_axes(x) == axes}
+        )
+        leaves = [alike.get(i, x) for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def read_layer(x: Array, index: Array, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, index, 1, axis)
 
 
 def split_key(key: Array, count: int) -> list[Array]:
@@ -188,6 +224,11 @@ class Backend:
     reduce: Callable[[Reduction, Reduction, Array], Array] = always_careful
     # Holds the work on an array back until earlier arrays are ready.
     add_dependency: Callable[[list[Array], Array], Array] = no_dependency
+    # Calls a function, none of whose work may be fused into that which uses its results.
+    finish_first: Callable[[Callable[[], Tree]], Tree] = behind_barrier
+    # Read and write an array at one index of an axis, in a loop over that axis.
+    read_layer: Callable[[Array, Array, int], Array] = read_layer
+    write_layer: Callable[[Array, Array, Array, int], Array] = lax.dynamic_update_slice_in_dim
     # Makes a key for each leaf.
     split_key: Callable[[Array, int], list[Array]] = split_key
     # The fastest dtype whose matrix products are about as exact as its default ones in float32.

@@ -4,6 +4,8 @@
 saves.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +18,10 @@ from optx._core.backend.base import (
     Total,
     branch,
     one_pass_norm,
+    read_layer,
     rescale_for,
 )
-from optx._core.config.arguments import is_traced
+from optx._core.config.arguments import Tree, is_traced
 from optx._core.numerics.arithmetic import square
 from optx._core.numerics.dtypes import is_narrow, widen
 from optx._core.numerics.rounding import GOLDEN
@@ -89,6 +92,31 @@ def _sum_of_squares(x: Array, rescale: Array | None, earlier: list[Array]) -> Ar
     return jnp.sum(square(widen(x) if rescale is None else widen(x) * rescale))
 
 
+def in_a_branch(function: Callable[[], Tree]) -> Tree:
+    """A barrier would be gone before loops are fused. A branch that is always taken stays."""
+    always = lax.optimization_barrier(True)
+    return lax.cond(always, function, lambda: jax.tree.map(jnp.zeros_like, function()))
+
+
+def read_as_bits(x: Array, index: Array, axis: int) -> Array:
+    """XLA would widen all of a 16-bit array to read or write a part. Integers it leaves alone."""
+    if not _is_half(x):
+        return read_layer(x, index, axis)
+    x, index = lax.optimization_barrier((x, index))  # so that the cast stays inside the loop
+    return read_layer(x.view(jnp.uint16), index, axis).view(x.dtype)
+
+
+def write_as_bits(x: Array, layer: Array, index: Array, axis: int) -> Array:
+    bits = jnp.uint16 if _is_half(x) else x.dtype
+    return lax.dynamic_update_slice_in_dim(x.view(bits), layer.view(bits), index, axis).view(
+        x.dtype
+    )
+
+
+def _is_half(x: Array) -> bool:
+    return x.dtype in (jnp.bfloat16, jnp.float16)
+
+
 def split_key(key: Array, count: int) -> list[Array]:
     """The usual keys, but for one in a billion. A barrier would be gone before loops are fused."""
     return [_key_at(key, offset) for offset in GOLDEN * np.arange(1, count + 1, dtype=np.uint32)]
@@ -107,6 +135,9 @@ CPU = Backend(
     passing_norm=two_pass_norm,
     reduce=careful_if_needed,
     add_dependency=add_dependency,
+    finish_first=in_a_branch,
+    read_layer=read_as_bits,
+    write_layer=write_as_bits,
     split_key=split_key,
     # A large matrix keeps every core busy by itself, and stays in the cache.
     stacks_large_leaves=False,

@@ -74,6 +74,14 @@ def q_factor(matrix: Array) -> Array:
     return dispatch(lambda backend: backend.q_factor, matrix)
 
 
+def before_writing(read: Callable[[], T]) -> T:
+    """`read()`, finished before any of the arrays that it reads is overwritten with its results.
+
+    The compiler would otherwise copy each such array whole, to write a small part of it.
+    """
+    return dispatch(lambda backend: backend.finish_first, read)
+
+
 def leaf_keys(key: Array, leaves: Leaves) -> Leaves:
     """A key for rounding each of the leaves that are present."""
     count = sum(leaf is not None for leaf in leaves)

@@ -50,6 +50,11 @@ def shard_like(x: Array, template: Array) -> Array:
         return jax.sharding.reshard(x, sharding.spec)
 
 
+def whole_along(sharding: NamedSharding, axis: int) -> NamedSharding:
+    spec = [None if i == axis else names for i, names in enumerate(sharding.spec)]
+    return sharding.update(spec=sharding.spec.update(partitions=spec))
+
+
 def cast_like(x: ArrayLike, template: Array) -> Array:
     return shard_like(cast(x, template.dtype), template)
 
@@ -145,10 +150,18 @@ def _moved(x: Array, space: object) -> Array:
 def wait_in_host_memory(done: list[Array], due: list[Array]) -> tuple[list[Array], list[Array]]:
     """Makes those of `due` that are on the host wait for `done`. Use both results, or XLA won't."""
     waiting = {i: x for i, x in enumerate(due) if is_on_host(x)}
-    # Under `shard_map`, a barrier would make a replicated array vary with the others.
-    if len(set(map(varying_axes, (*done, *waiting.values())))) == 1:
-        done, waiting = _barrier((done, waiting))
+    done, ready = in_order(done, [*waiting.values()], _barrier)
+    waiting = dict(zip(waiting, ready))
     return done, [waiting.get(i, x) for i, x in enumerate(due)]
+
+
+def in_order(
+    done: list[Array], due: list[Array], barrier: Callable[[Tree], Tree] = lax.optimization_barrier
+) -> tuple[list[Array], list[Array]]:
+    """Makes whatever uses `due` wait for `done`."""
+    # Under `shard_map`, a barrier would make a replicated array vary with the others.
+    is_alike = len(set(map(varying_axes, done + due))) == 1
+    return barrier((done, due)) if done and due and is_alike else (done, due)
 
 
 @jax.custom_jvp

@@ -10,12 +10,14 @@ from jax import Array
 
 from optx._core.backend.sharding import cast_like, on_device
 from optx._core.config.arguments import Tree
-from optx._core.flow.flow import Flow
+from optx._core.flow.flow import Flow, params_needed
+from optx._core.flow.sparse import with_rows
 from optx._core.numerics.arithmetic import no_update
 from optx._core.numerics.dtypes import cast, standard_promotion
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, combine, is_array, is_trainable, map_leaves, mask_leaves
-from optx._core.tree.paths import show
+from optx._core.tree.paths import Path, flatten_with_paths, show
+from optx._core.tree.rows import Rows, checked, is_rows
 
 
 def trainable(layout: Layout) -> Leaves:
@@ -56,6 +58,7 @@ def enter(
     per_example: bool = False,
 ) -> Flow:
     """With `per_example`, a gradient may have leading axes that its parameter lacks."""
+    grads, sparse = _without_rows(grads, params, noun)
     if params is None:
         layout = Layout(grads, f"{noun}s")
         nothing = [None] * len(layout.leaves)
@@ -73,7 +76,29 @@ def enter(
             updates[index] = _as_array(
                 update if is_trainable(update) else cast(update, param.dtype)
             )
-    return Flow(layout, arrays, updates, [None] * len(arrays), extra, applies)
+    flow = Flow(layout, arrays, updates, [None] * len(arrays), extra, applies)
+    tables = {i: sparse[x] for i, x in enumerate(layout.paths if sparse else ()) if x in sparse}
+    rows = {
+        i: checked(given, arrays[i], show(layout.paths[i]))
+        for i, given in tables.items()
+        if arrays[i] is not None
+    }
+    return with_rows(flow, rows) if rows else flow
+
+
+def _without_rows(grads: Tree, params: Tree, noun: str) -> tuple[Tree, dict[Path, Rows]]:
+    """`grads` with None in place of each `Rows`, and those by their paths."""
+    leaves, structure = jax.tree.flatten(grads, is_rows)
+    if not any(map(is_rows, leaves)):
+        return grads, {}
+    found = {path: x for path, x in flatten_with_paths(grads, is_rows) if is_rows(x)}
+    if params is None:
+        raise params_needed(f"A {noun} that is a Rows")
+    if strays := found.keys() - set(Layout(params).paths):
+        raise ValueError(
+            f"The {noun}s hold a Rows at {show(min(strays))}, where the parameters hold no array."
+        )
+    return jax.tree.unflatten(structure, (None if is_rows(x) else x for x in leaves)), found
 
 
 def example_axes(update: Array, param: Array) -> tuple[int, ...]:
@@ -114,7 +139,8 @@ def params_after(start: Flow, results: Leaves) -> Tree:
 def updates_after(start: Flow, results: Leaves, grads: Tree) -> Tree:
     """The updates for the user, in the parameters' dtypes, and None where the gradient was."""
     templates = combine(start.updates, start.params)
-    unused = mask_leaves(start.layout.read(grads, "gradients"), (u is None for u in results))
+    given = start.layout.read(_without_rows(grads, start.layout.tree, "gradient")[0], "gradients")
+    unused = mask_leaves(combine(given, start.updates), (u is None for u in results))
     nothing = map_leaves(lambda leaf, _: _no_change(leaf), start.layout.leaves, unused)
     if not start.has_params and any(map_leaves(example_axes, templates, results)):
         # The gradients were per example, and are all that tells the parameters' shapes.

@@ -32,6 +32,7 @@ from optx._core.storage.arrays import narrowed
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
 from optx._core.tree.paths import show
+from optx._core.tree.rows import Rows
 
 T = TypeVar("T")
 
@@ -78,6 +79,11 @@ class Flow:
     projections: tuple[Callable[[Leaves], Leaves], ...] = ()
     may_branch: bool = True  # a branch needs all its inputs in memory at once
     is_routed: bool = False  # whether labels chose these leaves, so that each must have state
+    # For leaves of which only a part takes this step, by position: a mask that broadcasts to them.
+    active: dict[int, Array] = dataclasses.field(default_factory=dict)
+    rows: dict[int, Rows] = dataclasses.field(default_factory=dict)  # gradients that came so
+    # The leaves whose step will be cut along their first axis, as `program/parts.py` tells.
+    in_parts: frozenset[int] = frozenset()
 
     @property
     def has_params(self) -> bool:
@@ -124,7 +130,7 @@ class Flow:
 
     def norm(self, axis_name: AxisName = None) -> Norm:
         if self.known_norm is None:
-            return norm_of(self.updates, axis_name)
+            return norm_of(self.updates, axis_name, in_parts=self.in_parts)
         return self.known_norm(present(self.updates), axis_name)
 
     def measured(self, keep: list[bool], axis_name: AxisName = None) -> tuple["Flow", Norm]:

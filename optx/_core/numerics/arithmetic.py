@@ -84,6 +84,11 @@ def no_update(update: Array) -> Array:
 
 
 @jax.jit
+def where_active(mask: Array, update: Array) -> Array:
+    return jnp.where(mask, update, no_update(update))
+
+
+@jax.jit
 def times(update: Array, *factors: ArrayLike) -> Array:
     update = widen(update)
     for factor in factors:

@@ -1,7 +1,9 @@
 """Tracing a function into one flat list of operations, and running such a list."""
 
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
@@ -37,23 +39,27 @@ def is_staging() -> bool:
 class Traced(Generic[T]):
     """What `function()` computes, less all that its result does not need.
 
-    `jaxpr` takes as `args` the arrays that the function closes over.
+    `jaxpr` takes as `args` the arrays that the function closes over, and then those `given` to it.
     """
 
-    def __init__(self, function: Callable[[], T]) -> None:
-        def traced_leaves() -> list[Array]:
-            leaves, self._structure = jax.tree.flatten(function(), is_none)
+    def __init__(self, function: Callable[..., T], given: Sequence[Array] = ()) -> None:
+        def traced_leaves(*arrays: Array) -> list[Array]:
+            leaves, self._structure = jax.tree.flatten(function(*arrays), is_none)
             self._static = {
                 i: x for i, x in enumerate(leaves) if not is_traced(x) or isinstance(x, jax.Ref)
             }
             return [x for i, x in enumerate(leaves) if i not in self._static]
 
-        closed = jax.make_jaxpr(traced_leaves)()
+        closed = jax.make_jaxpr(traced_leaves)(*given)
+        inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
         jaxpr, is_used = dce_jaxpr(
-            closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars), True
+            closed.jaxpr.replace(constvars=[], invars=inputs),
+            True,
+            instantiate=[False] * len(closed.consts) + [True] * len(given),
         )
         self.jaxpr = ClosedJaxpr(jaxpr, [])
-        self.args = list(itertools.compress(closed.consts, is_used))
+        self.args = list(itertools.compress([*closed.consts, *given], is_used))
+        self.first_given = len(self.args) - len(given)
 
     def result(self, outputs: Iterable[Array]) -> T:
         arrays, count = iter(outputs), len(self._static) + len(self.jaxpr.out_avals)
@@ -62,19 +68,28 @@ class Traced(Generic[T]):
 
     def pairs(self, old: Tree) -> dict[int, int]:
         """For outputs that have a counterpart in `old`, where that is among `args`."""
-        leaves, position = (
-            jax.tree.leaves(old, is_none),
-            {id(x): j for j, x in enumerate(self.args)},
-        )
+        leaves = jax.tree.leaves(old, is_none)
+        if len(leaves) != len(self._static) + len(self.jaxpr.out_avals):
+            return {}
+        position = {id(x): j for j, x in enumerate(self.args[: self.first_given])}
         olds = (x for i, x in enumerate(leaves) if i not in self._static)
         outputs = range(len(self.jaxpr.out_avals))
         return {i: position[id(x)] for i, x in zip(outputs, olds) if id(x) in position}
 
+    def counterparts(self, program: Program, old: Tree) -> dict[Var, Var]:
+        """The same for a flat form of `jaxpr`: from outputs to the inputs that they can replace."""
+        pairs = ((program.outputs[i], program.inputs[j]) for i, j in self.pairs(old).items())
+        return {new: x for new, x in pairs if isinstance(new, Var) and new.aval == x.aval}
 
-def flatten(closed: ClosedJaxpr, platform: str, waits: bool) -> Program:
+
+def flatten(
+    closed: ClosedJaxpr, platform: str | None, waits: bool, *, derivatives: bool = True
+) -> Program:
     """The operations that `platform` runs, with calls inlined and each scalar computed once.
 
-    Without `waits`, no leaf is made to wait for another.
+    With no platform, each choice between them stays one operation, and every operation keeps the
+    names of the scopes around it. Without `waits`, no leaf is made to wait for another. Without
+    `derivatives`, calls are inlined even if that loses their custom derivative.
     """
     constants: dict[Var, Array] = {}
     eqns: list[JaxprEqn] = []
@@ -94,7 +109,7 @@ def flatten(closed: ClosedJaxpr, platform: str, waits: bool) -> Program:
         eqns.append(eqn.replace(operands, results))
         return results
 
-    def inline(closed: ClosedJaxpr, operands: Sequence[Atom]) -> list[Atom]:
+    def inline(closed: ClosedJaxpr, operands: Sequence[Atom], call: JaxprEqn | None) -> list[Atom]:
         jaxpr: Jaxpr = closed.jaxpr
         atoms: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
         for var, value in zip(jaxpr.constvars, closed.consts):
@@ -103,25 +118,30 @@ def flatten(closed: ClosedJaxpr, platform: str, waits: bool) -> Program:
         for eqn in jaxpr.eqns:
             inputs = [x if isinstance(x, Literal) else atoms[x] for x in eqn.invars]
             results: Sequence[Atom]
-            if (body := _body(eqn, platform)) is not None:
-                results = inline(body, inputs[1:] if eqn.primitive.name == "cond" else inputs)
+            if call is not None and platform is None:
+                names = call.source_info.name_stack + eqn.source_info.name_stack
+                eqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+            if (body := _body(eqn, platform, derivatives)) is not None:
+                results = inline(body, inputs[1:] if eqn.primitive.name == "cond" else inputs, eqn)
             else:
                 results = emit(eqn, inputs) if waits or name_of(eqn) != WAIT else inputs[-1:]
             atoms.update(zip(eqn.outvars, results))
         return [x if isinstance(x, Literal) else atoms[x] for x in jaxpr.outvars]
 
     inputs = [Var(var.aval) for var in closed.jaxpr.invars]
-    return Program(inputs, constants, eqns, inline(closed, inputs))
+    return Program(inputs, constants, eqns, inline(closed, inputs, None))
 
 
-def _body(eqn: JaxprEqn, platform: str) -> ClosedJaxpr | None:
+def _body(eqn: JaxprEqn, platform: str | None, derivatives: bool = True) -> ClosedJaxpr | None:
     """The jaxpr that can take the place of `eqn`, if there is one."""
     params = eqn.params
     if eqn.primitive.name == "jit" and not params["name"].startswith(_MARKED):
         shardings = (*params["in_shardings"], *params["out_shardings"])
         is_placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
         return None if is_placed else params["jaxpr"]
-    if choices := params.get("branches_platforms"):
+    if eqn.primitive.name == "custom_jvp_call" and not derivatives:
+        return params["call_jaxpr"]
+    if platform is not None and (choices := params.get("branches_platforms")):
         fits = (names is None or platform in names for names in choices)
         return next(itertools.compress(params["branches"], fits), None)
     return None
@@ -169,6 +189,24 @@ def name_of(eqn: JaxprEqn) -> str:
     return eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
 
 
+def scopes_of(eqn: JaxprEqn) -> list[str]:
+    """The names that optx gave to the scopes around an operation, from the outside in."""
+    return re.findall(r"\boptx\.(\w+)", str(eqn.source_info.name_stack))
+
+
+def scope(name: str) -> AbstractContextManager[object]:
+    return jax.named_scope(f"optx.{name}")
+
+
+def has_side_effects(jaxpr: ClosedJaxpr | JaxprEqn) -> bool:
+    """Whether it has an `io_callback` or a mutable array, which must run just as it was written."""
+    return any(re.search("IO|Read|Write|Accum", type(x).__name__) for x in jaxpr.effects)
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [x for x in atoms if isinstance(x, Var)]
+
+
 def type_of(atom: Atom) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
@@ -197,3 +235,23 @@ def bind(eqn: JaxprEqn, args: Sequence[Array]) -> list[Array]:
     with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
         results = eqn.primitive.bind(*args, **params)
     return results if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(eqns: Iterable[JaxprEqn], values: dict[Var, Array]) -> None:
+    """Runs operations in order, and adds their results to `values`."""
+    for eqn in eqns:
+        values.update(zip(eqn.outvars, bind(eqn, [read(values, x) for x in eqn.invars])))
+
+
+def compute(
+    eqns: list[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], effects: bool = False
+) -> list[Array]:
+    """Runs only the operations that `wanted` still needs, and if asked, those with `effects`."""
+    missing, needed = set(variables(wanted)) - values.keys(), []
+    for eqn in reversed(eqns):
+        is_done = bool(eqn.outvars) and all(var in values for var in eqn.outvars)
+        if not is_done and ((effects and eqn.effects) or not missing.isdisjoint(eqn.outvars)):
+            needed.append(eqn)
+            missing.update(var for var in variables(eqn.invars) if var not in values)
+    evaluate(reversed(needed), values)
+    return [read(values, x) for x in wanted]

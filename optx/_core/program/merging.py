@@ -41,7 +41,7 @@ def run_merged(
     uses = collections.Counter(x for leaf in leaves for x in leaf.inputs if _is_number(x))
     in_vector: dict[Var, Array] = {}
     for shared in _by_type(var for var, count in uses.items() if count > 1):
-        with _on_mesh_of(shared[0]):
+        with on_mesh_of(shared[0]):
             # A vector of one element would count as a scalar.
             vector = lax.optimization_barrier(jnp.stack([values[x] for x in (*shared, shared[0])]))
             in_vector.update(zip(shared, jnp.unstack(vector)))
@@ -54,7 +54,7 @@ def run_merged(
             others.append(leaf)
         elif size < _TINY and _reduces(leaf) and can_stack(leaf):
             if leaf is alike[leaf][0]:
-                with _on_mesh_of(leaf.outputs[0]):
+                with on_mesh_of(leaf.outputs[0]):
                     _run_stacked(alike[leaf], values, call(leaf))
         # Merging holds a gradient until the others exist. After a norm, they all do.
         elif size < (_LARGE if after_norm else _TINY) and not _reduces(leaf):
@@ -94,7 +94,7 @@ def _is_batchable(eqns: list[JaxprEqn]) -> bool:
     return is_plain and all(_is_batchable(jaxpr.eqns) for jaxpr in inside)
 
 
-def _on_mesh_of(var: Var) -> AbstractContextManager[object]:
+def on_mesh_of(var: Var) -> AbstractContextManager[object]:
     mesh = type_of(var).sharding.mesh
     return nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)
 

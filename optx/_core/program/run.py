@@ -3,7 +3,6 @@
 import abc
 import collections
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -19,7 +18,9 @@ from optx._core.program.jaxprs import (
     Traced,
     bind,
     bodies,
+    evaluate,
     flatten,
+    has_side_effects,
     is_array,
     is_staging,
     read,
@@ -44,7 +45,7 @@ def by_stages(function: Callable[[], T]) -> T:
 
 def on_any_platform(jaxpr: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
     # JAX cannot `vmap` the choice of a platform around an `io_callback` or a mutable array.
-    if any(re.search("IO|Read|Write|Accum", type(x).__name__) for x in jaxpr.effects):
+    if has_side_effects(jaxpr):
         return jaxpr_as_fun(jaxpr)(*args)
     groups, jitted = collections.defaultdict(list), jitted_leaves()
     for name in PLATFORMS:
@@ -62,8 +63,7 @@ def jitted_leaves() -> _Jitted:
 
     def step(leaf: LeafFunction, *args: Array) -> list[Array]:
         values = dict(zip(leaf.inputs, args))
-        for eqn in leaf.eqns:
-            values.update(zip(eqn.outvars, bind(eqn, [read(values, x) for x in eqn.invars])))
+        evaluate(leaf.eqns, values)
         return [values[var] for var in leaf.outputs]
 
     return functools.cache(lambda leaf: jax.jit(functools.partial(step, leaf)))

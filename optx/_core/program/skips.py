@@ -20,6 +20,7 @@ from jax.extend.core import JaxprEqn, Var
 from optx._core.backend.base import HOLD
 from optx._core.program.jaxprs import Atom, Program, is_array, name_of
 
+SELECT = "select"
 # Operations whose result is true only if every operand is.
 _IMPLYING = ("and", "copy", "convert_element_type", "pvary")
 
@@ -36,7 +37,7 @@ def select_once(program: Program) -> Program:
         for select in selects.after.get(position, ()):
             gate, new, *old = select.invars
             # Without its name, so that a step around this one does not move it again.
-            params = select.params | {"name": "select"}
+            params = select.params | {"name": SELECT}
             eqns.append(select.replace([gate, new, *map(selects.current, old)], params=params))
     return program._replace(eqns=eqns, outputs=[*map(selects.current, program.outputs)])
 

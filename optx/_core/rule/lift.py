@@ -24,9 +24,10 @@ from optx._core.config.arguments import (
     is_traced,
 )
 from optx._core.flow import REINITIALISE, Flow, params_needed
+from optx._core.flow.sparse import is_row_wise, rows_refused
 from optx._core.flow.stale import warn_if_stale
 from optx._core.link import Link
-from optx._core.numerics.arithmetic import is_zero
+from optx._core.numerics.arithmetic import is_zero, where_active
 from optx._core.numerics.counters import counter, next_age, safe_increment
 from optx._core.numerics.dtypes import is_narrow, scalar_dtype
 from optx._core.numerics.rounding import fold
@@ -37,7 +38,7 @@ from optx._core.rule.hyper import Hyper, extended
 from optx._core.rule.kernels import Leaf
 from optx._core.rule.matrices import in_stages
 from optx._core.state import NOT_PINNED, RuleState
-from optx._core.storage.slots import Stored
+from optx._core.storage.slots import Stored, kept_unless
 from optx._core.tree.boxes import refit_boxes
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
@@ -217,7 +218,14 @@ class Rule(RuleHooks, Link):
         hypers = arguments.for_each_leaf(h, per_leaf, grads)
         is_rounded = any(is_narrow(x) for row in rows.values() for x in row.values())
         key = fold(state.steps, state.age) if is_rounded else None
-        updates, rows = self._apply(flow, _leaves(flow, rows, hypers, key), h, is_rounded)
+        leaves = _leaves(flow, rows, hypers, key)
+        for index in flow.rows.keys() & leaves.keys():
+            self._check_takes_rows(flow, index, leaves[index], h)
+        updates, rows = self._apply(flow, leaves, h, is_rounded)
+        for i in flow.active.keys() & leaves.keys():
+            updates[i] = where_active(flow.active[i], updates[i])
+            if self.refresh_slots_every is None:  # else a slot may be in another basis
+                rows[i] = kept_unless(flow.active[i], rows[i], before[i])
 
         period = 1 if self.refresh_slots_every is None else getattr(self, self.refresh_slots_every)
         if self.refresh_slots_every is not None:
@@ -240,6 +248,16 @@ class Rule(RuleHooks, Link):
             for i, g in enumerate(flow.updates)
             if g is not None
         }
+
+    def _check_takes_rows(self, flow: Flow, index: int, leaf: Leaf, shared: Hyper) -> None:
+        def apply(g: Array) -> Tree:
+            alone = flow.replace(in_parts=frozenset())
+            return self._apply(alone, {index: replace(leaf, g=g)}, shared, False)
+
+        if self._defines("sum_over_leaves") or not is_row_wise(apply, leaf.g):
+            raise rows_refused(
+                self._name, flow, index, "the step of each row depends on the others"
+            )
 
     def _defines(self, hook: str) -> bool:
         return getattr(self, hook) is not getattr(RuleHooks, hook)
@@ -269,7 +287,7 @@ class Rule(RuleHooks, Link):
         if self._defines("matrices_for_apply"):
             select = functools.partial(self._call, kernels.select_for_apply, flow)
             templates = {i: (leaf.g, leaf.stored) for i, leaf in leaves.items()}
-            results = in_stages(type(self), select, apply, leaves, templates, shared)
+            results = in_stages(type(self), select, apply, leaves, templates, shared, flow.in_parts)
             if not flow.applies:  # under `step`, adding an update to its parameter places it
                 like = {i: (x.g if x.p is None else x.p, results[i][1]) for i, x in leaves.items()}
                 results = _placed(results, like, shared)

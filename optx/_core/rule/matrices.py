@@ -1,11 +1,12 @@
 """A step in three stages: each leaf hands over matrices, they are mapped, and each leaf goes on."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TypeVar
 
 import jax
+from jax import lax
 
 from optx._core.backend.dispatch import Serializer, dispatch
 from optx._core.backend.sharding import automatically_sharded, is_explicit
@@ -25,6 +26,7 @@ def in_stages(
     leaves: dict[int, Leaf],
     templates: dict[int, T],
     shared: Hyper,
+    in_parts: Collection[int] = (),
 ) -> dict[int, T]:
     """`finish(leaves)`, once each leaf's `h` holds the results for the matrices that it selected.
 
@@ -39,7 +41,14 @@ def in_stages(
             selected, stored, added = select(i, leaf) or Selection({}, leaf.stored, Hyper())
             ready[i] = replace(leaf, stored=stored, h=extended(leaf.h, vars(added)))
             tasks |= {(i, name): task for name, task in selected.items()}
-        for (i, name), result in map_matrices(rule, tasks, shared).items():
+        # A loop over the first axis says that a leaf's layers do not depend on each other.
+        looped = [
+            k for k, x in tasks.items() if k[0] in in_parts and jax.tree.leaves(x)[0].ndim > 2
+        ]
+        results = map_matrices(rule, {k: x for k, x in tasks.items() if k not in looped}, shared)
+        for key in looped:
+            results |= lax.map(lambda task: map_matrices(rule, task, shared), {key: tasks[key]})
+        for (i, name), result in results.items():
             ready[i] = replace(ready[i], h=extended(ready[i].h, {name: result}))
         return finish(ready)
 
@@ -52,8 +61,10 @@ def in_stages(
 
     order, mesh = Serializer(enabled=True), getattr(shared, "mesh", None)
     large = [i for i, leaf in leaves.items() if leaf.g is not None and order.covers(leaf.g)]
-    if large and not any(
-        usable_mesh(leaf.g, mesh) or is_explicit(leaf) for leaf in leaves.values()
+    if (
+        large
+        and not in_parts
+        and not any(usable_mesh(leaf.g, mesh) or is_explicit(leaf) for leaf in leaves.values())
     ):
         return dispatch(lambda end: run if end.stacks_large_leaves else one_by_one, leaves, shared)
 

@@ -82,6 +82,25 @@ def slot_names(stored: Stored) -> list[str]:
     )
 
 
+@jax.jit
+def kept_unless(mask: Array, new: Stored, old: Stored) -> Stored:
+    """`new` where `mask` holds, and else `old`. What both parts share, such as a mean, is new."""
+
+    def fits(x: Array) -> bool:
+        return x.ndim == mask.ndim and all(m in (1, n) for m, n in zip(mask.shape, x.shape))
+
+    kept = {name: jnp.where(mask, x, old[name]) if fits(x) else x for name, x in new.items()}
+    for name in slot_names(new):
+        scale = name + SCALE_SUFFIX
+        if is_coded(name, new) and fits(new[name]) and not fits(new[scale]):
+            # A block has elements of both parts. Its ladder moves, and each value keeps its rung.
+            before = decode(name, old)
+            kept[scale] = jnp.maximum(new[scale], codes.exact_scale(jnp.where(mask, 0, before)))
+            values = jnp.where(mask, decode(name, new), before)
+            kept[name] = codes.quantize(values, kept[scale], new[name].dtype, jnp.uint32(0))
+    return kept
+
+
 class Slots:
     """The type of the `slots` that a `Rule`'s methods get: one leaf's state, by attribute or name.
 

@@ -1,0 +1,29 @@
+"""The most memory that a whole training step holds, for a stack of layers."""
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import layers
+from benchmarks.accelerators.chips import Program, count_parameters
+from benchmarks.accelerators.table import Row
+
+LIMITS = dict(zip(layers.SETUPS, (13, 4.6, 6.6)))
+
+
+def rows(chip, limits):
+    x = jax.ShapeDtypeStruct((layers.TOKENS, layers.WIDTH), jnp.bfloat16)
+    for work, (dtype, *optimizers) in layers.SETUPS.items():
+        params = layers.shapes(dtype)
+        for way, (tx, step) in layers.steps(*optimizers).items():
+            carry = params, jax.eval_shape(tx.init, params)
+            limit = {"peak": limits[work]} if way == "make_step" and work in limits else {}
+            program = Program(step, x, carry, count_parameters(params))
+            yield Row(chip, f"24 layers, {work}", way, program, **limit)
+
+
+def h100():
+    return rows("h100", LIMITS)
+
+
+def v5e():
+    return rows("v5e", {})

@@ -1,0 +1,122 @@
+"""A loss, traced, and its gradient by each parameter that trains."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+
+from optx._core.config.arguments import Tree
+from optx._core.flow import trainable
+from optx._core.link import Link
+from optx._core.program.jaxprs import (
+    Traced,
+    flatten,
+    is_staging,
+    read,
+)
+from optx._core.records import records_with_paths
+from optx._core.state import LossScaleState
+from optx._core.tree.layout import Layout
+from optx._core.tree.leaves import is_array, is_trainable
+from optx._core.tree.paths import show
+from optx._inspect.access import scale_loss
+from optx._training.marks import Uses
+from optx._training.tape import (
+    Cotangents,
+    Layers,
+    Tape,
+    as_rows,
+    differentiated,
+    grad_in,
+    zeros_for,
+)
+
+
+def _scalar_in(value: Tree, has_aux: bool) -> Array:
+    if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
+        got = type(value).__name__
+        raise TypeError(f"make_step: with has_aux=True, loss must return (loss, aux), got {got}.")
+    loss = value[0] if has_aux else value
+    if not is_trainable(loss) or jnp.shape(loss) or jnp.iscomplexobj(loss):
+        got = jax.typeof(loss).str_short() if is_array(loss) else f"a {type(loss).__name__}"
+        hint = " If it returns (loss, aux), pass has_aux=True." * isinstance(loss, tuple)
+        raise TypeError(f"make_step: loss must return a real scalar, got {got}.{hint}")
+    return jnp.asarray(loss)
+
+
+class Gradient:
+    def __init__(
+        self, loss: Callable[[Tree], Tree], has_aux: bool, tx: Link, params: Tree, state: Tree
+    ) -> None:
+        self.layout = layout = Layout(params)
+        arrays = trainable(layout)
+        # A Python number that `jit` has left as it is, such as a rate of dropout, is a setting.
+        is_traced = (is_array(x) or not is_staging() for x in layout.leaves)
+        self.arrays = {
+            i: x for i, (x, ok) in enumerate(zip(arrays, is_traced)) if ok and x is not None
+        }
+        is_scaled = any(isinstance(x, LossScaleState) for _, x in records_with_paths(state))
+
+        def objective(*given: Array) -> tuple[Array, Tree]:
+            leaves = dict(enumerate(layout.leaves)) | dict(zip(self.arrays, given))
+            value = loss(layout.build(leaves.values()))
+            scalar = _scalar_in(value, has_aux)
+            return jnp.copy(scale_loss(scalar, state) if is_scaled else scalar), value
+
+        self.traced = Traced(objective, list(self.arrays.values()))
+        self.program = program = flatten(self.traced.jaxpr, None, waits=True)
+        self.params = dict(zip(program.inputs[self.traced.first_given :], self.arrays))
+        self.active = differentiated(program, self.params)
+        read_by_tx = tx._unfrozen(layout, arrays, read=True)
+        names = {
+            x: show(layout.paths[i]) for x, i in self.params.items() if read_by_tx[i] is not None
+        }
+        self.names = names
+        uses = Uses([x for x in program.eqns if not self.active.isdisjoint(x.outvars)], names)
+        self.stacks, self.tables = uses.stacks, uses.tables
+
+    def value(self, outputs: list[Array]) -> Tree:
+        return self.traced.result(outputs)[1]
+
+    def as_tree(self, grads: Mapping[Var, Tree]) -> Tree:
+        by_leaf = {i: grads[var] for var, i in self.params.items()}
+        return self.layout.build(by_leaf.get(i) for i in range(len(self.layout.leaves)))
+
+    def whole(self, *args: Array) -> tuple[dict[Var, Tree], list[Array]]:
+        """Every gradient, and the outputs of the loss."""
+        return self.backward(args, {}, lambda *_: {})
+
+    def backward(
+        self,
+        args: tuple[Array, ...],
+        stacks: Mapping[Var, JaxprEqn],
+        through: Callable[[JaxprEqn, Layers, Cotangents], Cotangents],
+    ) -> tuple[dict[Var, Tree], list[Array]]:
+        """The same without the gradients of `stacks`, whose loops are left to `through`."""
+        program = self.program
+        values = program.constants | dict(zip(program.inputs, args))
+        stops = [*stacks.values(), *(eqn for eqns in self.tables.values() for eqn in eqns)]
+        cotangents = Tape(program, values, self.active, stops, stacks).backward(through)
+        grads = self._gradients(
+            functools.partial(read, values), functools.partial(grad_in, cotangents)
+        )
+        return {k: x for k, x in grads.items() if k not in stacks}, [
+            read(values, x) for x in program.outputs
+        ]
+
+    def zeros(self) -> dict[Var, Tree]:
+        """Stand-ins for the gradients, with their types."""
+        return self._gradients(zeros_for, zeros_for)
+
+    def _gradients(
+        self, value_of: Callable[[Var], Array], grad_of: Callable[[Var], Array]
+    ) -> dict[Var, Tree]:
+        return {
+            var: as_rows(var, self.tables[var], value_of, grad_of)
+            if var in self.tables
+            else grad_of(var)
+            for var in self.params
+        }

@@ -1,0 +1,87 @@
+"""Small scanned models, and the ordinary step that `make_step` has to match."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import optx
+from tests.helpers import assert_close, random_tree
+
+LAYERS, WIDTH = 3, 18  # under 17 elements a layer, a gradient is kept whole for nothing
+TOKENS = np.array([[1, 4, 4], [0, 2, 6], [5, 5, 3], [6, 1, 0]], np.int32)
+
+
+def small(dtype=np.float32, layers=LAYERS, width=WIDTH):
+    """The catalogue's masks and groups know `w` and `b`, which are the stack here."""
+    return random_tree(1, dtype, {"w": (layers, width, width), "b": (layers, width)})
+
+
+def block(x, layer):
+    return x + jnp.tanh(x @ layer["w"].astype(x.dtype) / 4 + layer["b"].astype(x.dtype)), None
+
+
+def small_loss(params, x):
+    return jnp.mean(optx.scan_layers(block, x, params)[0] ** 2)
+
+
+def inputs(steps, width=WIDTH):
+    return [random_tree(seed, shapes=(5, width)) for seed in range(steps)]
+
+
+def language_model():
+    return {"layers": small(), **random_tree(2, shapes={"embed": (7, WIDTH), "gain": (WIDTH,)})}
+
+
+def language_loss(params, tokens):
+    """The embedding is tied to the output layer."""
+    x, _ = optx.scan_layers(block, params["embed"][tokens], params["layers"])
+    logits = (x * params["gain"]) @ params["embed"].T
+    return -jnp.mean(jax.nn.log_softmax(logits)[..., 0])
+
+
+def ordinary_step(loss, tx, has_aux=False):
+    tx = tx if hasattr(tx, "step") else optx.GradientTransformation(*tx)
+
+    def step(params, state, *args, **extra):
+        def scaled(params):
+            value = loss(params, *args)
+            scalar = value[0] if has_aux else value
+            return (optx.scale_loss(scalar, state) if "loss_scale(" in repr(tx) else scalar), value
+
+        grads, value = jax.grad(scaled, has_aux=True)(params)
+        return *tx.step(grads, params, state, **extra), value
+
+    return step
+
+
+def run(step, params, state, batches, **extra):
+    step, values = jax.jit(step), []
+    for batch in batches:
+        params, state, value = step(params, state, batch, **extra)
+        values.append(value)
+    return params, state, values
+
+
+def assert_ordinary(loss, tx, params, batches, has_aux=False, tolerance=2e-5, **extra):
+    """Returns the warnings that `make_step` gave."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step = optx.make_step(loss, tx, has_aux=has_aux)
+        actual = run(step, params, tx.init(params), batches, **extra)
+    expected = run(ordinary_step(loss, tx, has_aux), params, tx.init(params), batches, **extra)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert_close(actual, expected, tolerance, tolerance)
+    return [str(x.message) for x in caught if "make_step" in str(x.message)]
+
+
+def passes(loss, tx, params, *args):
+    """How many times the step goes backwards through a stack."""
+
+    def count(jaxpr):
+        loops = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan")
+        inside = (x for e in jaxpr.eqns for x in jax.extend.core.jaxprs_in_params(e.params))
+        return sum(eqn.params["reverse"] for eqn in loops) + sum(map(count, inside))
+
+    return count(jax.make_jaxpr(optx.make_step(loss, tx))(params, tx.init(params), *args).jaxpr)
