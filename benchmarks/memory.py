@@ -26,7 +26,11 @@ def repeating(function, inputs, carry):
 
 
 def stack_of_layers():
-    print("| Set-up | Step | Peak bytes a parameter | Seconds | Against optx step |\n" + "|---" * 5)
+    print(
+        "| Set-up | Step | Peak bytes a parameter | Seconds | Against optx step |\n"
+        + "|---" * 5
+        + "|"
+    )
     x = jax.random.normal(jax.random.key(0), (layers.TOKENS, layers.WIDTH))
     clipped = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(1e-3))
     setups = layers.SETUPS | {"float32 clip + AdamW": (jnp.float32, clipped, None)}
@@ -68,7 +72,7 @@ def sparse_adam(length, indices, values):
 
 
 def rows_of_a_table():
-    print("| Rows in the table | Library | ms | Time against optx | Scratch |\n" + "|---" * 5)
+    print("| Rows in the table | Library | ms | Time against optx | Scratch |\n" + "|---" * 5 + "|")
     values, ours, theirs = (
         jax.random.normal(jax.random.key(0), (ROWS, WIDTH)),
         optx.adam(1e-3),
@@ -99,9 +103,8 @@ def rows_of_a_table():
     times, _ = sample(calls, 5)
     for key, own in times.items():
         ratio = np.median(own / times[10**6, "optx"])
-        print(
-            f"| {key[0]:,} | {key[1]} | {1e3 * np.median(own):.2f} | {ratio:.2f} | {scratch.get(key, '')} |"
-        )
+        cells = f"{key[0]:,}", key[1], f"{1e3 * np.median(own):.2f}", f"{ratio:.2f}"
+        print("|", " | ".join([*cells, scratch.get(key, "")]), "|")
 
 
 def main():

@@ -7,7 +7,7 @@ import jax
 from benchmarks.accelerators import hlo
 from benchmarks.layers import peak
 
-# Bytes, scratch and the peak are for each parameter. A count is compared with its limit as it is printed.
+# Bytes and memory are for each parameter. A count is compared with its limit as it is printed.
 FORMATS = {
     "bytes": ".1f",
     "kernels": "d",

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import safetensors.flax
 import tokenizers
 
+import optx
+
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 
 
@@ -37,7 +39,7 @@ def find(model):
 
 
 def load(model, dtype):
-    """The configuration, the parameters by path (`h/0/ln_1/bias`), and the tokenizer."""
+    """The configuration, the parameters with the layers stacked under "h", and the tokenizer."""
     folder = find(model)
     config = json.loads((folder / "config.json").read_text())
     if config.get("model_type") != "gpt2":
@@ -48,31 +50,40 @@ def load(model, dtype):
         # The file also holds the causal masks, and may repeat the embedding as the output layer.
         if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
     }
+    names = [name.removeprefix("h/0/") for name in params if name.startswith("h/0/")]
+    layers = range(config["n_layer"])
+    params["h"] = {name: jnp.stack([params.pop(f"h/{i}/{name}") for i in layers]) for name in names}
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     return Config(*(config[name] for name in Config._fields)), params, tokenizer
 
 
 def logits(config, params, tokens, positions=slice(None)):
     """Scores for the token after each of `positions`. The arithmetic is in float32."""
-    params = jax.tree.map(lambda weight: weight.astype(jnp.float32), params)
 
-    def dense(name, x):
-        return x @ params[f"{name}/weight"] + params[f"{name}/bias"]
+    def dense(p, name, x):
+        return x @ p[f"{name}/weight"] + p[f"{name}/bias"]
 
-    def layer_norm(name, x):
+    def layer_norm(p, name, x):
         x = jax.nn.standardize(x, epsilon=config.layer_norm_epsilon)
-        return x * params[f"{name}/weight"] + params[f"{name}/bias"]
+        return x * p[f"{name}/weight"] + p[f"{name}/bias"]
 
-    def attention(name, x):
-        heads = dense(f"{name}/c_attn", x).reshape(*tokens.shape, 3 * config.n_head, -1)
+    def attention(p, x):
+        heads = dense(p, "attn/c_attn", x).reshape(*tokens.shape, 3 * config.n_head, -1)
         mixed = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
-        return dense(f"{name}/c_proj", mixed.reshape(x.shape))
+        return dense(p, "attn/c_proj", mixed.reshape(x.shape))
 
-    def mlp(name, x):
-        return dense(f"{name}/c_proj", jax.nn.gelu(dense(f"{name}/c_fc", x)))
+    def mlp(p, x):
+        return dense(p, "mlp/c_proj", jax.nn.gelu(dense(p, "mlp/c_fc", x)))
 
-    x = params["wte/weight"][tokens] + params["wpe/weight"][: tokens.shape[1]]
-    for i in range(config.n_layer):
-        x += attention(f"h/{i}/attn", layer_norm(f"h/{i}/ln_1", x))
-        x += mlp(f"h/{i}/mlp", layer_norm(f"h/{i}/ln_2", x))
-    return layer_norm("ln_f", x[:, positions]) @ params["wte/weight"].T
+    def widened(p):
+        return jax.tree.map(lambda weight: weight.astype(jnp.float32), p)
+
+    def block(x, layer):
+        layer = widened(layer)  # one layer at a time, so that make_step can step it as it goes
+        x += attention(layer, layer_norm(layer, "ln_1", x))
+        return x + mlp(layer, layer_norm(layer, "ln_2", x)), None
+
+    outer = widened({name: weight for name, weight in params.items() if name != "h"})
+    x = outer["wte/weight"][tokens] + outer["wpe/weight"][: tokens.shape[1]]
+    x, _ = optx.scan_layers(block, x, params["h"])
+    return layer_norm(outer, "ln_f", x[:, positions]) @ outer["wte/weight"].T

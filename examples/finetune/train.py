@@ -50,10 +50,11 @@ def parse(argv):
     return parser.parse_args(argv)
 
 
-def make_optimizer(args, layers):
+def make_optimizer(args, layers, stack):
     steps = math.ceil(args.batches / args.accumulate)
     rate = optx.warmup_cosine_decay_schedule(0.0, args.learning_rate, steps // 10 + 1, steps + 2)
-    by_depth = {f"h/{i}/*": 0.9 ** (layers - 1 - i) for i in range(layers)}
+    decay = 0.9 ** np.arange(layers)[::-1]
+    by_depth = {f"h/{name}": decay.reshape(-1, *[1] * (w.ndim - 1)) for name, w in stack.items()}
     tx = optx.chain(
         optx.clip_by_global_norm(1.0),
         optx.offload(optx.adamw(rate, b2=0.99, state_dtype="int8")),
@@ -61,7 +62,7 @@ def make_optimizer(args, layers):
         optx.project(keep_gains_positive),
     )
     tx = optx.skip_spikes(optx.stochastic_rounding(optx.record_norms(tx)), window=32)
-    return optx.accumulate(tx, args.accumulate, weighted=True)
+    return optx.accumulate(tx, args.accumulate, weighted=True, state_dtype="bfloat16")
 
 
 def keep_gains_positive(params):
@@ -102,25 +103,33 @@ def make_passages(text, tokenizer, length):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def loss_and_count(config, params, batch):
-    """The mean loss of the batch's tokens, and how many there are."""
+def mean_loss(config, params, batch):
     inputs, targets = batch[:, :-1], batch[:, 1:]
     log_probabilities = jax.nn.log_softmax(gpt2.logits(config, params, inputs))
     losses = -jnp.take_along_axis(log_probabilities, targets[..., None], axis=-1)[..., 0]
-    return losses.mean(where=targets != PADDING), jnp.sum(targets != PADDING)
+    return losses.mean(where=targets != PADDING)
+
+
+def count_tokens(batch):
+    return (batch[:, 1:] != PADDING).sum()
 
 
 def train_step(config, tx, params, state, batch, is_last):
-    (loss, count), grads = jax.value_and_grad(loss_and_count, 1, has_aux=True)(
-        config, params, batch
-    )
-    params, state = tx.step(grads, params, state, weight=count, flush=is_last)
+    step = optx.make_step(functools.partial(mean_loss, config), tx)
+    params, state, loss = step(params, state, batch, weight=count_tokens(batch), flush=is_last)
+    return params, state, {"loss": loss, **optx.metrics(state)}
+
+
+def ordinary_step(config, tx, params, state, batch, is_last):
+    """The same step with the whole gradient in memory. It is only compiled, to compare the two."""
+    loss, grads = jax.value_and_grad(mean_loss, 1)(config, params, batch)
+    params, state = tx.step(grads, params, state, weight=count_tokens(batch), flush=is_last)
     return params, state, {"loss": loss, **optx.metrics(state)}
 
 
 def held_out_loss(config, params, passages):
-    losses, counts = zip(*(loss_and_count(config, params, row[None]) for row in passages))
-    return float(np.average(losses, weights=counts))
+    losses = [mean_loss(config, params, row[None]) for row in passages]
+    return float(np.average(losses, weights=[count_tokens(row[None]) for row in passages]))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -138,11 +147,21 @@ def continue_text(config, params, tokenizer, prompt, length):
     return tokenizer.decode(tokens.tolist())
 
 
-def describe_memory(params, state):
-    arrays = jax.tree.leaves((params, state))
+def describe_memory(params, state, step, ordinary):
+    """What is held between steps, and the most that each compiled step holds on one device."""
+    arrays, count = jax.tree.leaves((params, state)), sum(p.size for p in jax.tree.leaves(params))
     on_host = sum(x.nbytes for x in arrays if x.sharding.memory_kind == "pinned_host")
-    total, count = sum(x.nbytes for x in arrays), sum(p.size for p in params.values())
-    return f"{total / count:.2f} bytes per parameter, {on_host / count:.2f} of them in host memory"
+
+    def peak(compiled):
+        memory = compiled.memory_analysis()
+        new = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return (memory.argument_size_in_bytes + new + memory.temp_size_in_bytes) / count
+
+    return (
+        f"{sum(x.nbytes for x in arrays) / count:.2f} bytes per parameter between steps, "
+        f"{on_host / count:.2f} of them in host memory\n"
+        f"{peak(step):.2f} at the peak of a step, against {peak(ordinary):.2f} without make_step"
+    )
 
 
 def save_plot(log, path):
@@ -164,22 +183,31 @@ def main(argv=None):
     # Every device holds the whole model, and its share of each batch and of the state.
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
     replicated, by_row = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
-    tx = make_optimizer(args, config.n_layer)
+    tx = make_optimizer(args, config.n_layer, params["h"])
     shardings = optx.state_shardings(tx, params, replicated, split="data")
     params = jax.device_put(params, replicated)
     state = jax.jit(tx.init, out_shardings=shardings)(params)
-    step = jax.jit(
-        train_step,
-        static_argnums=(0, 1),
-        donate_argnums=(2, 3),
-        out_shardings=(replicated, shardings, replicated),
-    )
-    print(describe_memory(params, state))
+    rows, log = args.batch_size * mesh.size, []
+
+    def compiled(function):
+        batch = jax.ShapeDtypeStruct((rows, length + 1), jnp.int32, sharding=by_row)
+        jitted = jax.jit(
+            functools.partial(function, config, tx),
+            donate_argnums=(0, 1),
+            out_shardings=(replicated, shardings, replicated),
+        )
+        return jitted.lower(params, state, batch, False).compile()
+
+    step = compiled(train_step)
+    print(describe_memory(params, state, step, compiled(ordinary_step)))
     print(f"held-out loss before: {held_out_loss(config, params, held_out):.4f}")
 
-    rows, log = args.batch_size * mesh.size, []
     settings = {name: vars(args)[name] for name in SETTINGS}
-    settings |= {"rows": rows, "text": hashlib.sha256(passages.tobytes()).hexdigest()}
+    settings |= {
+        "layers": "stacked",
+        "rows": rows,
+        "text": hashlib.sha256(passages.tobytes()).hexdigest(),
+    }
     options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(output / "checkpoints", options=options) as checkpoints:
         if done := checkpoints.latest_step() or 0:
@@ -196,9 +224,7 @@ def main(argv=None):
         for done in bar:
             batch = training.take(range((done - 1) * rows, done * rows), axis=0, mode="wrap")
             is_last = done == args.batches
-            params, state, metrics = step(
-                config, tx, params, state, jax.device_put(batch, by_row), is_last
-            )
+            params, state, metrics = step(params, state, jax.device_put(batch, by_row), is_last)
             bar.set_postfix(loss=float(metrics["loss"]), refresh=False)
             if done % args.accumulate == 0 or is_last:
                 log.append({key: float(value) for key, value in metrics.items()})

@@ -4,9 +4,20 @@ from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar
 
 import jax
+import numpy as np
 from jax import Array
 
-from optx._core.config.arguments import Flag, Mask, Rate, Scheduled, Tree, Within
+from optx._core.config.arguments import (
+    Flag,
+    Mask,
+    Rate,
+    Scheduled,
+    Tree,
+    Within,
+    check_broadcasts,
+    is_traced,
+)
+from optx._core.config.base import unshared
 from optx._core.flow import Flow
 from optx._core.link import Link
 from optx._core.numerics.arithmetic import decayed, no_update, times
@@ -57,7 +68,11 @@ class set_to_zero(Link):
 
 def _differs_by_leaf(step_size: Any) -> bool:
     is_tree = step_size is not None and not jax.tree_util.all_leaves([step_size])
-    return is_tree or isinstance(step_size, by_path)
+    return is_tree or isinstance(step_size, by_path) or _has_axes(step_size)
+
+
+def _has_axes(factor: object) -> bool:
+    return isinstance(factor, Array | np.ndarray) and factor.ndim > 0
 
 
 def _check_step_size(label: str, value: Any) -> Any:
@@ -66,14 +81,22 @@ def _check_step_size(label: str, value: Any) -> Any:
     is_by_path = isinstance(value, by_path)
     factors = {"default": value.default, **value.rules} if is_by_path else value
     for path, factor in flatten_with_paths(factors):
+        where = f"{label} at {show(path)}"
         if callable(factor):
             raise TypeError(
-                f"{label} at {show(path)} is a function, but a leaf's factor must be a number. "
+                f"{where} is a function, but a leaf's factor must be a number or an array. "
                 "For a schedule, add another scale(schedule), inside masked if need be."
             )
-        if factor is not None:
-            Within("(-inf, inf)")(f"{label} at {show(path)}", factor)
-    return jax.tree.map(lambda factor: factor, value)  # later edits must not reach us
+        if not _has_axes(factor):
+            Within("(-inf, inf)")(where, 1 if factor is None else factor)
+        elif factor.dtype.kind in "bc" or not (is_traced(factor) or np.isfinite(factor).all()):
+            raise ValueError(f"{where} must hold finite real numbers, got {factor!r}.")
+    return unshared(value)
+
+
+def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
+    check_broadcasts(factor, shape)
+    return 1.0 if factor is None else factor
 
 
 class scale(Rule):
@@ -81,7 +104,9 @@ class scale(Rule):
 
     Args:
         step_size: A number or a schedule; or a number for each leaf, as a `by_path` or a tree
-            shaped like the parameters or a prefix of them. There `None` stands for 1.
+            shaped like the parameters or a prefix of them. There `None` stands for 1. In place of
+            a leaf's number, an array that broadcasts to it gives each part a factor of its own,
+            such as one of shape `(layers, 1, 1)` for a stack of matrices.
 
     Examples:
         >>> tx, grads = optx.scale(-0.5), jnp.array([3.0, -2.0])
@@ -96,7 +121,7 @@ class scale(Rule):
 
     only_rescales = True
     _is_memoryless = True
-    leaf_arguments: ClassVar = {"factor": lambda factor, _: 1.0 if factor is None else factor}
+    leaf_arguments: ClassVar = {"factor": _factor_for}
 
     def hyperparameters(self) -> dict[str, Any]:
         return {"factor" if _differs_by_leaf(self.step_size) else "step_size": self.step_size}
@@ -107,7 +132,13 @@ class scale(Rule):
 
     @staticmethod
     def describe_leaf(h: Hyper) -> list[str]:
-        return [f"applies a factor of {float(h.factor):.4g} to"] if hasattr(h, "factor") else []
+        if not hasattr(h, "factor"):
+            return []
+        low, high = float(np.min(h.factor)), float(np.max(h.factor))
+        amount = (
+            f"a factor of {low:.4g}" if low == high else f"factors from {low:.4g} to {high:.4g}"
+        )
+        return [f"applies {amount} to"]
 
 
 class scale_by_learning_rate(Rule):

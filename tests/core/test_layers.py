@@ -10,7 +10,8 @@ import pytest
 import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
-LAYERS = ["_core", "_schedules", "_rules", "_native", "_wrappers", "_compat", "_inspect", "_training", "plot"]
+LAYERS = ["_core", "_schedules", "_rules", "_native", "_wrappers", "_compat", "_inspect"]
+LAYERS += ["_training", "plot"]
 HARDWARE = re.compile(
     r"(?<![a-z])(cpu|gpu|tpu|cuda|rocm|nvidia|xla|llvm|mosaic|triton|cublas|cusolver|lapack)s?"
     r"(?![a-z])|default_backend|platform_dependent|\.platform\b|device_kind|optimization_barrier",

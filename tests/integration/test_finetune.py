@@ -36,6 +36,7 @@ def arguments(tmp_path):
         "ln_f": (WIDTH,),
     }.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    shapes |= {name.replace("h.0", "h.1"): shape for name, shape in shapes.items()}
     weights = {
         f"transformer.{name}": np.float32(
             rng.normal(len(shape) == 1 and "weight" in name, 0.1, shape)
@@ -43,7 +44,7 @@ def arguments(tmp_path):
         for name, shape in shapes.items()
     }
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
-    config = {"n_layer": 1, "n_head": 2, "n_positions": 12, "layer_norm_epsilon": 1e-5}
+    config = {"n_layer": 2, "n_head": 2, "n_positions": 12, "layer_norm_epsilon": 1e-5}
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "gpt2"}))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="a")
@@ -64,7 +65,7 @@ def test_it_learns_and_resumes_to_the_same_result(
     printed = capsys.readouterr().out
     before, after = map(float, re.findall(r"held-out loss \w+: ([\d.]+)", printed))
     assert after < 0.7 * before
-    assert re.search(r"[\d.]+ bytes per parameter", printed)
+    assert re.search(r"[\d.]+ at the peak of a step, against [\d.]+", printed)
     assert any(word in printed.partition("sample:")[2] for word in WORDS)
     assert (tmp_path / "whole/norms.png").stat().st_size > 5000
 

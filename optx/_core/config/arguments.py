@@ -45,6 +45,17 @@ def _scalar(label: str, value: object) -> Scalar:
     return value
 
 
+def check_broadcasts(value: object, shape: tuple[int, ...]) -> None:
+    """Refuses an array that cannot give a value to each element of a leaf of this shape."""
+    own = getattr(value, "shape", ())
+    if len(own) > len(shape) or any(m not in (1, n) for m, n in zip(own[::-1], shape[::-1])):
+        by_layer = (*shape[:1], *[1] * (len(shape) - 1))
+        raise ValueError(
+            f"has shape {own}, which does not broadcast to that leaf's {shape}. For a value for "
+            f"each layer along its first axis, give it the shape {by_layer}."
+        )
+
+
 def check_schedule(label: str, value: object) -> Schedule:
     if isinstance(value, type):
         raise TypeError(f"{label} got {value.__name__} itself. Call it: {value.__name__}(...).")

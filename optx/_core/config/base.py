@@ -42,8 +42,8 @@ class Config:
             check = check_in(field.type, value) or self._default_checks.get(field.name)
             if check is not None:
                 value = check(f"{type(self).__name__}: {field.name}", value)
-            elif isinstance(value, dict | list):
-                value = jax.tree.map(lambda leaf: leaf, value)  # later edits must not reach us
+            elif isinstance(value, dict | list | np.ndarray):
+                value = unshared(value)
             object.__setattr__(self, field.name, value)
         self._validate()
 
@@ -88,12 +88,21 @@ def check_in(annotation: object, value: object) -> Check | None:
     return None
 
 
+def unshared(tree: Tree) -> Tree:
+    """A copy that later edits to `tree`, or to its NumPy arrays, do not reach."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+
+
 def by_value(tree: Tree) -> Hashable:
     """A hashable stand-in that is equal for equal trees."""
 
     def freeze(leaf: object) -> Hashable:
         if isinstance(leaf, jax.Array | np.ndarray) and not is_traced(leaf):
-            return leaf.item() if leaf.ndim == 0 else (leaf.shape, np.asarray(leaf).tobytes())
+            return (
+                leaf.item()
+                if leaf.ndim == 0
+                else (leaf.shape, leaf.dtype, np.asarray(leaf).tobytes())
+            )
         return leaf if isinstance(leaf, Hashable) and not is_traced(leaf) else ("id", id(leaf))
 
     leaves, structure = jax.tree.flatten(tree)

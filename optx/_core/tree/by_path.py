@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from optx._core.config.arguments import Tree
-from optx._core.config.base import Config, by_value
+from optx._core.config.base import Config, by_value, unshared
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import mask_leaves, present
 from optx._core.tree.paths import nearest
@@ -16,7 +16,7 @@ from optx._core.tree.paths import nearest
 def _check_rules(label: str, value: object) -> dict[str, object]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise TypeError(f'{label} must be a dict such as {{"*/bias": False}}, got {value!r}.')
-    return dict(value)
+    return {pattern: unshared(x) for pattern, x in value.items()}
 
 
 class by_path(Config):
