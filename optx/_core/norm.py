@@ -22,6 +22,7 @@ from optx._core.backend.sharding import on_device, sum_over_shards
 from optx._core.config.arguments import AxisName, Tree
 from optx._core.numerics.dtypes import cast, scalar_dtype, standard_promotion, widen
 from optx._core.tree.leaves import Leaves, is_trainable
+from optx._core.tree.rows import is_rows
 
 NORM = "optx_norm"
 _Method: TypeAlias = Callable[[list[Array], Total], Norm]
@@ -104,6 +105,11 @@ def global_norm(updates: Tree) -> Array:
         >>> float(optx.global_norm({"w": jnp.array([300, 400], jnp.float16)}))
         500.0
     """
+    if any(map(is_rows, jax.tree.leaves(updates, is_rows))):
+        raise TypeError(
+            "global_norm cannot take a Rows, since only the table's length says which indices are "
+            "padding or name the same row. Use record_norms, and read the norm with metrics."
+        )
     with standard_promotion():
         leaves = filter(is_trainable, jax.tree.leaves(updates))
         return norm_of([on_device(jnp.asarray(x)) for x in leaves]).value

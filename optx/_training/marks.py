@@ -26,6 +26,7 @@ from optx._core.tree.rows import checked_indices
 Carry = TypeVar("Carry")
 # The operation that each function comes down to, however `vmap` or `jit` has wrapped it.
 _MARKS = {"scan": "scan_layers", "gather": "take_rows"}
+_SMALL = 16  # elements for each layer; such a value, as a norm, costs nothing to keep
 
 
 def scan_layers(
@@ -41,7 +42,8 @@ def scan_layers(
         block: A function from `(carry, layer)` to `(carry, output)`. The output may be `None`.
         carry: What goes into the first layer.
         layers: A tree of arrays with an entry for each layer along their first axis: parameters,
-            and anything else, such as keys for dropout.
+            and anything else, such as keys for dropout. Other leaves, such as the activation
+            function of an Equinox module, go to every layer as they are.
 
     Returns:
         The last layer's carry, and the stacked outputs.
@@ -51,8 +53,13 @@ def scan_layers(
         >>> print(x)
         6.0
     """
+    leaves, structure = jax.tree.flatten(layers)
+    stacks = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")}
+    if not stacks:
+        raise ValueError("scan_layers: layers has no arrays. Stack them along a first axis.")
 
-    def one_layer(carry: Carry, layer: Tree) -> tuple[Carry, Tree]:
+    def one_layer(carry: Carry, arrays: dict[int, Array]) -> tuple[Carry, Tree]:
+        layer = jax.tree.unflatten(structure, (arrays.get(i, x) for i, x in enumerate(leaves)))
         result = block(carry, layer)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
@@ -62,7 +69,7 @@ def scan_layers(
         return result
 
     with scope("scan_layers"):
-        return lax.scan(jax.checkpoint(one_layer, prevent_cse=False), carry, layers)
+        return lax.scan(jax.checkpoint(one_layer, prevent_cse=False), carry, stacks)
 
 
 def take_rows(table: "ArrayLike", indices: "ArrayLike") -> Array:
@@ -92,6 +99,10 @@ def scanned(eqn: JaxprEqn) -> list[int]:
     """The positions of a loop's operands that have an entry for each turn."""
     operands = enumerate(zip(eqn.invars, eqn.params["jaxpr"].in_avals))
     return [i for i, (x, inside) in operands if _rank(x.aval) > _rank(inside)]
+
+
+def is_small(var: Var, axis: int) -> bool:
+    return type_of(var).size <= _SMALL * type_of(var).shape[axis]
 
 
 def _rank(aval: object) -> int:
@@ -184,7 +195,8 @@ class Uses:
         return [x for x in found if x in self._names]
 
     def _held_whole(self, params: list[Var], why: str) -> None:
-        warn_of_whole_gradient([self._names[var] for var in params], why)
+        large = (var for var in params if type_of(var).ndim and not is_small(var, 0))
+        warn_of_whole_gradient([self._names[var] for var in large], why)
 
     def _not_sparse(self, table: Var, use: str, fix: str) -> ValueError:
         return ValueError(

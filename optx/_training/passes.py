@@ -23,11 +23,11 @@ from optx._core.backend.sharding import in_order
 from optx._core.config.arguments import Tree
 from optx._core.program.jaxprs import Program, bind, compute, is_array, type_of, variables
 from optx._core.program.parts import Cuts, Part, Section
+from optx._training.marks import is_small
 from optx._training.peaks import with_early_peaks
 from optx._training.tape import Cotangents, zeros_for
 
 _MOST_PASSES = 3  # each costs most of a training step
-_SMALL = 16  # elements for each layer; such a value, as a norm, costs nothing to keep
 
 
 class Plan:
@@ -44,7 +44,7 @@ class Plan:
             program,
             grads,
             ["reduce_max"],
-            may_keep=lambda var, cut: var in outputs or _is_small(var, cut.axis),
+            may_keep=lambda var, cut: var in outputs or is_small(var, cut.axis),
             objects_to=lambda eqn, rounds: rounds > _MOST_PASSES,
             late=late,
         )
@@ -68,10 +68,6 @@ class Plan:
         for var in results:
             self.writes[cuts.of[var].group, last[cuts.of[var].group]].append(var)
         self.last = last
-
-
-def _is_small(var: Var, axis: int) -> bool:
-    return type_of(var).size <= _SMALL * type_of(var).shape[axis]
 
 
 class Pass:

@@ -4,6 +4,7 @@ embed  ->  [scan_layers]  ->  head            the program, cut at each stop
 jax.vjp      `Layers`         jax.vjp         how each piece is differentiated
 """
 
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol, TypeAlias
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 from jax.interpreters import ad
+from jax.interpreters.partial_eval import dce_rules
 
 from optx._core.backend.rows import layer_at, on_every_device, replicated
 from optx._core.config.arguments import Tree
@@ -41,8 +43,21 @@ def differentiated(program: Program, params: Collection[Var]) -> set[Var]:
             after.update(var for var in eqn.outvars if _is_float(var))
     for eqn in reversed(eqns):
         if has_side_effects(eqn) or not before.isdisjoint(eqn.outvars):
-            before.update(var for var in variables(eqn.invars) if _is_float(var))
+            needed = variables(eqn.invars[i] for i in _needed_for(before, eqn))
+            before.update(filter(_is_float, needed))
     return after & before
+
+
+def _needed_for(results: Collection[Var], eqn: JaxprEqn) -> set[int]:
+    """The positions of the operands that those `results` of an operation depend on.
+
+    To differentiate any other, even with a cotangent of zero, could fail or give NaN.
+    """
+    positions = range(len(eqn.invars))
+    if has_side_effects(eqn) or eqn.primitive not in dce_rules:
+        return set(positions)
+    is_needed, _ = dce_rules[eqn.primitive]([var in results for var in eqn.outvars], eqn)
+    return set(itertools.compress(positions, is_needed))
 
 
 def _is_float(var: Var) -> bool:
@@ -97,10 +112,15 @@ class Layers:
         layer = (layer_at(x, index)[0] for x in stacks)
         return [*self._operands[: self._carried.start], *carry, *layer]
 
+    def _varies(self, result: Var) -> bool:
+        """Whether it has a derivative by the parameters."""
+        return _is_float(result) and not _needed_for([result], self._eqn).isdisjoint(self._active)
+
     def backward(self, given: Cotangents, visitor: Visitor) -> tuple[Cotangents, Tree]:
         """The cotangents of the operands, other than the stacks, and what `visitor` holds."""
         eqn, first = self._eqn, self._carried.start
-        carried = [i for i in self._carried if _is_float(eqn.outvars[i - first])]
+        needed = _needed_for(given, eqn)
+        carried = [i for i in self._carried if i in needed and self._varies(eqn.outvars[i - first])]
         shared = [i for i in self._active if i < first]
         by_layer = [i for i in self._active if i in self._scanned and i not in self._stacks]
         outputs = [j for j, x in enumerate(eqn.outvars) if j >= len(self._carried) and x in given]

@@ -152,6 +152,68 @@ def test_a_frozen_stack_with_lora_under_vmap_and_jit():
     assert passes(loss, tx, params, *inputs(1)) == 1
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_statistic_in_the_carry_is_not_differentiated(depth):
+    """The norm of zero has no derivative, and every layer adds zero here."""
+
+    def layer(carry, weights):
+        x, _ = block(carry[0], weights)
+        return (x, carry[1] + jnp.linalg.norm(x - carry[0])), None
+
+    def loss(params, x):
+        carry = x, jnp.linalg.norm(params["gain"])
+        for layers in params["stacks"]:
+            carry, _ = scan_layers(layer, carry, layers)
+        return jnp.mean(carry[0] ** 2), carry[1]
+
+    params = jax.tree.map(jnp.zeros_like, {"stacks": [small()] * depth, "gain": jnp.ones(2)})
+    assert not assert_ordinary(loss, ADAMW, params, inputs(1), has_aux=True)
+
+
+def test_a_carry_that_no_parameter_changes_needs_no_derivative():
+    def layer(carry, weights):
+        size = jax.lax.while_loop(lambda x: x < 2, lambda x: 1.5 * x, carry[1]) / 2
+        return (block(carry[0] * size, weights)[0], size), None
+
+    def loss(params, x):
+        return jnp.mean(scan_layers(layer, (x, jnp.ones(())), params)[0][0] ** 2)
+
+    assert not assert_ordinary(loss, ADAMW, small(), inputs(1))
+
+
+def test_a_custom_derivative_reaches_a_carry_that_the_value_ignores():
+    """As a mixture of experts attaches its balancing loss."""
+    attach = jax.custom_vjp(lambda x, penalty: x)
+    attach.defvjp(lambda x, penalty: (x, None), lambda _, grad: (grad, jnp.ones(())))
+
+    def layer(carry, weights):
+        return (block(carry[0], weights)[0], carry[1] + jnp.sum(weights["b"] ** 2)), None
+
+    def loss(params, x):
+        return jnp.mean(attach(*scan_layers(layer, (x, 0.0), params)[0]) ** 2)
+
+    assert not assert_ordinary(loss, ADAMW, small(), inputs(1))
+
+
+def test_layers_with_static_leaves_and_gates_too_small_for_a_warning():
+    def loss(params, x):
+        layers = params["layers"], jax.nn.softmax(params["gates"]), jnp.sin
+        return jnp.mean(scan_layers(lambda x, z: block(z[2](x) * z[1], z[0]), x, layers)[0] ** 2)
+
+    params = {"layers": small(), "gates": jnp.ones(LAYERS)}
+    assert not assert_ordinary(loss, ADAMW, params, inputs(1))
+
+
+def test_a_loss_with_a_mutable_array_of_its_own():
+    def loss(params, x):
+        log, value = jax.new_ref(jnp.zeros(())), small_loss(params, x)
+        log[...] = jax.lax.stop_gradient(value)
+        return value, log[...]
+
+    (warning,) = assert_ordinary(loss, ADAMW, small(), inputs(1), has_aux=True)
+    assert "side effects" in warning
+
+
 def scaled_first(p, x):
     return small_loss(p | {"w": 2 * p["w"]}, x)
 
@@ -270,3 +332,5 @@ def test_mistakes():
         make_step(lambda p: 1.0, ADAMW, has_aux=True)(params, state)
     with pytest.raises(TypeError, match=r"return \(carry, None\)"):
         scan_layers(lambda x, w: x, jnp.ones(2), params)
+    with pytest.raises(ValueError, match="layers has no arrays"):
+        scan_layers(block, jnp.ones(2), [1.0, 2.0])

@@ -240,3 +240,8 @@ def test_an_optax_link_is_refused_unless_it_has_other_leaves():
         trained(jitted, optx.chain(optax.sgd(1.0)), params, [grads])
     tx = optx.partition({"t": optx.sgd(1.0), "w": optax.sgd(1.0)}, {"t": "t", "w": "w"})
     assert [x.sum() for x in trained(jitted, tx, params, [grads])[0].values()] == [9, 0]
+
+
+def test_global_norm_does_not_guess_which_rows_are_padding():
+    with pytest.raises(TypeError, match=r"cannot take a Rows.*record_norms"):
+        optx.global_norm({"t": sparse_gradients(3)[0]})

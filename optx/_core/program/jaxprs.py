@@ -200,7 +200,8 @@ def scope(name: str) -> AbstractContextManager[object]:
 
 def has_side_effects(jaxpr: ClosedJaxpr | JaxprEqn) -> bool:
     """Whether it has an `io_callback` or a mutable array, which must run just as it was written."""
-    return any(re.search("IO|Read|Write|Accum", type(x).__name__) for x in jaxpr.effects)
+    kinds = (type(effect).__name__ for effect in jaxpr.effects)
+    return any(re.search("IO|Read|Write|Accum|MutableArray", kind) for kind in kinds)
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
