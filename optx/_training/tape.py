@@ -4,16 +4,15 @@ embed  ->  [scan_layers]  ->  head            the program, cut at each stop
 jax.vjp      `Layers`         jax.vjp         how each piece is differentiated
 """
 
-import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad
-from jax.interpreters.partial_eval import dce_rules
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from optx._core.backend.rows import layer_at, on_every_device, replicated
 from optx._core.config.arguments import Tree
@@ -53,11 +52,13 @@ def _needed_for(results: Collection[Var], eqn: JaxprEqn) -> set[int]:
 
     To differentiate any other, even with a cotangent of zero, could fail or give NaN.
     """
-    positions = range(len(eqn.invars))
-    if has_side_effects(eqn) or eqn.primitive not in dce_rules:
-        return set(positions)
-    is_needed, _ = dce_rules[eqn.primitive]([var in results for var in eqn.outvars], eqn)
-    return set(itertools.compress(positions, is_needed))
+    if has_side_effects(eqn) or not (bodies := [*jaxprs_in_params(eqn.params)]):
+        return set(range(len(eqn.invars)))
+    operands = [Var(x.aval) for x in eqn.invars]
+    info = bodies[0].debug_info.with_unknown_names()
+    alone = Jaxpr([], operands, eqn.outvars, [eqn.replace([*operands])], eqn.effects, info)
+    _, is_needed = dce_jaxpr(alone, [var in results for var in eqn.outvars])
+    return {i for i, needed in enumerate(is_needed) if needed}
 
 
 def _is_float(var: Var) -> bool:
