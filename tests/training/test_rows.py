@@ -155,6 +155,29 @@ def test_a_step_holds_nothing_as_large_as_the_table(state_dtype):
     assert lowered.compile(DEFAULT_FUSIONS).memory_analysis().temp_size_in_bytes < 10 * limit
 
 
+class running_mean(optx.Rule):
+    learning_rate: float
+
+    @staticmethod
+    def slots(p, h):
+        return {"visits": 0.0}
+
+    @staticmethod
+    def apply(g, p, slots, h):
+        slots.visits = slots.visits + 1
+        return -h.learning_rate * g / slots.visits
+
+
+def test_a_slot_that_ignores_the_gradient_is_not_copied():
+    tx, table, grads = running_mean(0.1), jnp.ones((LENGTH, 16)), sparse_gradients(16)
+    for chain in (tx, optx.chain(tx, optx.ema(0.5))):
+        assert_close(*(trained(view, chain, table, grads) for view in (jitted, through_step)))
+    table = jax.ShapeDtypeStruct((100_000, 16), jnp.float32)
+    step = jax.jit(tx.step, donate_argnums=(1, 2))
+    lowered = step.lower(grads[0], table, jax.eval_shape(tx.init, table))
+    assert lowered.compile(DEFAULT_FUSIONS).memory_analysis().temp_size_in_bytes < 10_000
+
+
 def two_lookups(look_up):
     def loss(params, tokens):
         x = jax.vmap(look_up, (None, 1))(params["embed"], tokens) + look_up(params["embed"], -1)

@@ -100,7 +100,9 @@ def on_rows(
         return is_dense or not homeless.isdisjoint(eqn.outvars)
 
     # Rules have made the other rows zero, so a sum over these rows is the sum over all.
-    cuts = Cuts(program, grads, ["reduce_sum"], objects_to=objects_to)
+    # A slot that only counts a row's steps depends on the mask, and not on the gradient.
+    groups = grads | dict(zip(masks, tables))
+    cuts = Cuts(program, groups, ["reduce_sum"], objects_to=objects_to)
 
     def plain(*args: Array) -> list[Array]:
         return jaxpr_as_fun(traced.jaxpr)(*args[:count])
