@@ -99,3 +99,16 @@ def test_the_guarded_recipe_branches_twice(view):
     """Once for a norm out of range, and once for lookahead's sync."""
     text = compiled(optx.skip_nonfinite(recipe()), view, shapes=[(8, 8)] * 3).as_text()
     assert text.count(" conditional(") == 2 and " while(" not in text
+
+
+def test_a_mesh_of_one_device_needs_no_more_scratch():
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    tx = optx.adamw(1e-3, state_dtype="int8")
+
+    def scratch(sharding):
+        params = [jax.ShapeDtypeStruct((512, 512), jnp.float32, sharding=sharding)] * 8
+        step = jax.jit(tx.step, donate_argnums=(1, 2))
+        lowered = step.lower(params, params, jax.eval_shape(tx.init, params))
+        return lowered.compile(DEFAULT_FUSIONS).memory_analysis().temp_size_in_bytes
+
+    assert scratch(jax.NamedSharding(mesh, jax.P())) <= 1.1 * scratch(None)

@@ -35,7 +35,7 @@ def _is_large(x: Array) -> bool:
 
 def is_worth_waiting_for(x: Array) -> bool:
     # On a mesh, each wait would be a collective.
-    return is_traced(x) and _is_large(x) and jax.typeof(x).sharding.mesh.empty
+    return is_traced(x) and _is_large(x) and jax.typeof(x).sharding.mesh.size <= 1
 
 
 def add_dependency(earlier: list[Array], x: Array) -> Array:
