@@ -15,6 +15,7 @@ nav:
   - Choosing an optimizer: choosing.md
   - Muon and SOAP: matrices.md
   - Low precision: precision.md
+  - Fitting a model in memory: memory.md
   - Averaging: averaging.md
   - Long runs: long-runs.md
   - Devices: devices.md

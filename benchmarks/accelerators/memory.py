@@ -18,7 +18,8 @@ def rows(chip, limits):
             carry = params, jax.eval_shape(tx.init, params)
             limit = {"peak": limits[work]} if way == "make_step" and work in limits else {}
             program = Program(step, x, carry, count_parameters(params))
-            yield Row(chip, f"24 layers, {work}", way, program, **limit)
+            # A kernel that reads one layer would be counted as reading the whole stack.
+            yield Row(chip, f"24 layers, {work}", way, program, blank=["bytes"], **limit)
 
 
 def h100():

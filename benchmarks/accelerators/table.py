@@ -24,9 +24,9 @@ HEADER += "|---" * (len(FORMATS) + 4) + "|"
 class Row:
     """`limits` gives the most that each count may be. With `choose=max`, branches are taken."""
 
-    def __init__(self, chip, work, library, program, choose=min, **limits):
+    def __init__(self, chip, work, library, program, choose=min, blank=(), **limits):
         self.chip, self.work, self.library = chip, work, library
-        self.program, self.choose, self.limits = program, choose, limits
+        self.program, self.choose, self.blank, self.limits = program, choose, blank, limits
 
     def measure(self):
         """Prints the row, and returns a message for each count that is over its limit."""
@@ -40,6 +40,7 @@ class Row:
         counts["peak"] = peak(compiled) / self.program.parameters
         counts["bytes"] /= self.program.parameters
         shown = {name: format(counts[name], spec) for name, spec in FORMATS.items()}
+        shown |= dict.fromkeys(self.blank, "")
         cells = [
             x + (f" (≤ {self.limits[k]})" if k in self.limits else "") for k, x in shown.items()
         ]

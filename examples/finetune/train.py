@@ -25,7 +25,8 @@ import optx
 
 PADDING = -1
 HELD_OUT = 32  # passages, at most
-SETTINGS = ("model", "batches", "accumulate", "learning_rate")  # a resumed run must keep these
+# A resumed run must keep these.
+SETTINGS = ("model", "batches", "accumulate", "learning_rate", "offload")
 
 
 def parse(argv):
@@ -46,6 +47,7 @@ def parse(argv):
     add("--batch-size", type=positive, default=2, help="passages in a micro-batch, per device")
     add("--length", type=positive, default=96, help="the most tokens in a passage")
     add("--learning-rate", type=float, default=3e-4, help="the top layer's peak rate")
+    add("--offload", action="store_true", help="keep the moments in host memory, beside a GPU")
     add("--save-every", type=positive, default=20, help="micro-batches between checkpoints")
     return parser.parse_args(argv)
 
@@ -55,9 +57,10 @@ def make_optimizer(args, layers, stack):
     rate = optx.warmup_cosine_decay_schedule(0.0, args.learning_rate, steps // 10 + 1, steps + 2)
     decay = 0.9 ** np.arange(layers)[::-1]
     by_depth = {f"h/{name}": decay.reshape(-1, *[1] * (w.ndim - 1)) for name, w in stack.items()}
+    adamw = optx.adamw(rate, b2=0.99, state_dtype="int8")
     tx = optx.chain(
         optx.clip_by_global_norm(1.0),
-        optx.offload(optx.adamw(rate, b2=0.99, state_dtype="int8")),
+        optx.offload(adamw) if args.offload else adamw,
         optx.scale(optx.by_path({**by_depth, "ln_f/*": 1.0}, default=0.9**layers)),
         optx.project(keep_gains_positive),
     )

@@ -35,6 +35,7 @@ VARIANTS = {
         optx.lookahead(sync_period=2, momentum=0.5, state_dtype="bfloat16"),
         optx.ema(optx.power_decay(x), every=2, state_dtype="bfloat16"),
     ),
+    "bfloat16-sum": lambda x: optx.accumulate(optx.sgd(x, 0.9), 2, state_dtype="bfloat16"),
     "inject_hyperparams": lambda x: optx.inject_hyperparams(optx.adamw)(
         optx.linear_schedule(x, 0.0, 10), b1=x
     ),

@@ -54,6 +54,7 @@ def arguments(tmp_path):
     lines = (" ".join(np.roll(WORDS, start)[:n]) for start in range(10) for n in range(2, 11))
     (tmp_path / "text.txt").write_text("\n\n".join(lines))
     flags = ["--batches", "21", "--save-every", "7", "--learning-rate", "0.05", "--batch-size", "1"]
+    flags.append("--offload")
     return [*flags, f"--model={folder}", f"--text={tmp_path}/text.txt", f"--output={tmp_path}/out"]
 
 
