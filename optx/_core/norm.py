@@ -66,6 +66,12 @@ def branchless_norm(x: Array) -> Norm:
     return _norm([x], None, one_pass_norm)
 
 
+def norms_by_layer(stacks: Leaves, layers: int) -> Array:
+    """The joint norm of some arrays at each index of their first axis."""
+    arrays = [x for x in stacks if x is not None]
+    return jax.vmap(lambda xs: _norm(xs, None, one_pass_norm).value, axis_size=layers)(arrays)
+
+
 @jax.jit(static_argnums=(1, 2))
 def optx_norm(arrays: list[Array], axis_name: AxisName, method: _Method) -> Norm:
     """By this name it stays one operation of a traced step, which is the whole tree's."""

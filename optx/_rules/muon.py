@@ -236,7 +236,7 @@ class muon(Rule):
     def describe_leaf(h: Hyper) -> list[str]:
         route = h.muon_weight_dimension_numbers
         if route.is_muon:
-            decays = h.weight_decay_mask and not is_zero(h.weight_decay)
+            decays = bool(jnp.any(h.weight_decay_mask)) and not is_zero(h.weight_decay)
             is_plain = route.name is not None and len(route.shape) == 2
             reading = [] if is_plain else [f"reads {route.describe()} in"]
             return ["trains with Muon", *reading, *["decays"] * decays]

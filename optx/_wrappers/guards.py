@@ -1,6 +1,6 @@
 """Skipping steps whose gradients are not finite, with or without loss scaling."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Annotated
 
@@ -11,7 +11,6 @@ from optx._core.backend.sharding import cast_like, sum_over_shards, vary_like
 from optx._core.chain import Inner, Wrapper
 from optx._core.config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
 from optx._core.flow import Flow
-from optx._core.link import Sequential
 from optx._core.numerics.arithmetic import times
 from optx._core.numerics.counters import counter, safe_increment
 from optx._core.order import Trait
@@ -20,35 +19,11 @@ from optx._core.state import GuardState, LossScaleState
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
 from optx._wrappers.accumulate import is_valid_weight
+from optx._wrappers.watching import watched_norm
 
 GUARD = Trait.RESCALES | Trait.SKIPS | Trait.GUARDS
 _COUNTS = ("has_data", "has_value")
 _Scale = Annotated[Scalar, Within("[1e-30, 1e30]")]
-
-
-def watched(guard: Wrapper, flow: Flow) -> list[bool]:
-    """Which gradients a guard judges: all but those that a `freeze` inside hides.
-
-    Those of a `set_to_zero` group still count, as they do under Optax's `apply_if_finite`.
-    """
-    hidden = set(_hidden(guard._inside, flow.layout, flow.updates))
-    return [g is not None and i not in hidden for i, g in enumerate(flow.updates)]
-
-
-def _hidden(links: Sequential, layout: Layout, grads: Leaves) -> Iterator[int]:
-    """The positions of the gradients that are frozen before any link computes with them."""
-    for link in links.by_name.values() if links.having(Trait.FREEZES) else ():
-        if link._traits & Trait.FREEZES:
-            kept = link._unfrozen(layout, grads)
-            yield from (i for i, g in enumerate(grads) if g is not None and kept[i] is None)
-            continue
-        for label, part in link._split(layout, grads).items():
-            yield from _hidden(link._parts()[label], layout, part)
-        if any(
-            x._traits & Trait.CHANGES and not x._traits & Trait.FREEZES
-            for x in link._sequential.all()
-        ):
-            return
 
 
 def has_valid_weight(guard: Wrapper, flow: Flow) -> Array | bool:
@@ -69,7 +44,7 @@ def skip_unless(
 
 
 def _all_finite(guard: Wrapper, flow: Flow, axis_name: AxisName) -> tuple[Flow, Array]:
-    flow, norm = flow.measured(watched(guard, flow))  # a clip inside shares the norm
+    flow, norm = watched_norm(guard, flow)
     finite = jnp.isfinite(norm.scaled) & has_valid_weight(guard, flow)
     if axis_name is None:
         return flow, finite

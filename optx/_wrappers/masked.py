@@ -1,10 +1,12 @@
 """Choosing leaves with a mask: to transform them, or to freeze them."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY
 
 from optx._core.chain import Inner, Wrapper
 from optx._core.config.arguments import Flag, Mask
 from optx._core.flow import Flow
+from optx._core.flow.flow import FrozenPart
 from optx._core.link import Link
 from optx._core.order import Trait
 from optx._core.state import MaskedState
@@ -74,7 +76,10 @@ class freeze(Link):
 
     Args:
         mask: `True` for each leaf to freeze: a tree of booleans shaped like the parameters or a
-            prefix of them, or a function that returns one, such as `by_path`.
+            prefix of them, or a function that returns one, such as `by_path`. For a leaf, an array
+            of booleans that broadcasts to it freezes a part, such as the lower layers of a stack.
+            That part keeps its state, but counts in no norm and never moves. The array may be
+            traced, and so change during the run.
 
     Examples:
         >>> frozen = optx.by_path({"lora_*": False}, default=True)
@@ -93,15 +98,27 @@ class freeze(Link):
         if self.mask is None:
             raise TypeError("freeze: mask is None. Pass False to freeze nothing, or True for all.")
 
+    def _masks(self, layout: Layout, leaves: Leaves) -> Leaves:
+        return layout.mask(self.mask, "freeze: mask", leaves, arrays=True)
+
     def _trained(self, layout: Layout, leaves: Leaves) -> list[bool]:
-        return [not frozen for frozen in layout.mask(self.mask, "freeze: mask", leaves)]
+        return [mask is not True for mask in self._masks(layout, leaves)]
+
+    def _frozen_parts(self, layout: Layout, leaves: Leaves) -> Iterator[FrozenPart]:
+        masks = enumerate(self._masks(layout, leaves))
+        return (FrozenPart(self, i, mask) for i, mask in masks if not isinstance(mask, bool))
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
-        trained = self._trained(flow.layout, combine(flow.updates, flow.params))
-        return flow.restricted(trained), state
+        leaves = combine(flow.updates, flow.params)
+        flow = flow.restricted(self._trained(flow.layout, leaves))
+        return flow.freezing(self._frozen_parts(flow.layout, leaves)), state
 
     def _unfrozen(self, layout: Layout, params: Leaves, *, read: bool = False) -> Leaves:
         return mask_leaves(params, self._trained(layout, params))
 
     def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
-        return {"freezes": mask_leaves(params, (not x for x in self._trained(layout, params)))}
+        masks = self._masks(layout, params)
+        return {
+            "freezes": mask_leaves(params, (mask is True for mask in masks)),
+            "freezes part of": mask_leaves(params, (not isinstance(mask, bool) for mask in masks)),
+        }

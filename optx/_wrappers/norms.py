@@ -9,9 +9,9 @@ from jax import Array
 from optx._core.backend.base import Norm
 from optx._core.backend.sharding import cast_like, vary_like
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import AxisName, Tree
+from optx._core.config.arguments import AxisName, Mask, Tree
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.norm import BY_LEAF, IN_PASSING, norm_of
+from optx._core.norm import BY_LEAF, IN_PASSING, norm_of, norms_by_layer
 from optx._core.numerics.dtypes import scalar_dtype
 from optx._core.order import Trait
 from optx._core.records import State, record
@@ -50,6 +50,8 @@ class record_norms(Wrapper):
         groups: A tree of labels shaped like the parameters or a prefix of them, or a function that
             returns one, such as `by_path`. A leaf labelled `None` is left out. By default each
             leaf is a group, named by its path.
+        stacked: A mask of the leaves that hold a stack of layers along their first axis. Each of
+            their norms is a vector, with an entry for each layer. By default there are none.
 
     Examples:
         >>> tx, params = optx.record_norms(optx.sgd(0.5)), {"w": jnp.zeros(2)}
@@ -60,6 +62,7 @@ class record_norms(Wrapper):
 
     inner: Inner
     groups: Tree = None
+    stacked: Mask = None
 
     _record = NormsState
     _traits = Trait.MEASURES | Trait.ALL_ROWS
@@ -87,21 +90,43 @@ class record_norms(Wrapper):
             group.append(i)
         return members
 
+    def _shapes(self, layout: Layout, params: Leaves) -> dict[str, tuple[int, ...]]:
+        """The shape of each group's norms."""
+        picked = False if self.stacked is None else self.stacked
+        stacked, shapes = layout.mask(picked, "record_norms: stacked", params), {}
+        for group, own in sorted(self._members(layout, params).items()):
+            found = {params[i].shape[:1] if stacked[i] else (): i for i in own}
+            if scalars := [i for i in own if stacked[i] and not params[i].ndim]:
+                raise ValueError(
+                    f"record_norms: stacked picks {show(layout.paths[scalars[0]])}, which is a "
+                    "scalar and so has no layers."
+                )
+            if len(found) > 1:
+                first, second, *_ = (show(layout.paths[i]) for i in found.values())
+                raise ValueError(
+                    f"record_norms: {first} and {second} are in the group {group!r}, so both must "
+                    "be stacked, with as many layers, or neither. Give them different labels."
+                )
+            (shapes[group],) = found
+        return shapes
+
     def _init(self, layout: Layout, params: Leaves) -> NormsState:
         dtype = scalar_dtype(params)
         norms = {
-            group: Norms(*(jnp.zeros((), dtype) for _ in Norms._fields))
-            for group in sorted(self._members(layout, params))
+            group: Norms(*(jnp.zeros(shape, dtype) for _ in Norms._fields))
+            for group, shape in self._shapes(layout, params).items()
         }
         return NormsState(vary_like(norms, params, None), self._inside.init(layout, params))
 
     def _run(self, flow: Flow, state: NormsState) -> tuple[Flow, NormsState]:
         flow.require_params(self._name)
         members = self._members(flow.layout, flow.params)
-        if unknown := sorted(members.keys() - state.norms.keys()):
-            raise ValueError(
-                f"The state of record_norms has no group {unknown[0]!r}. {REINITIALISE}"
-            )
+        for group, shape in self._shapes(flow.layout, flow.params).items():
+            if group not in state.norms or state.norms[group].grad_norm.shape != shape:
+                kind = f" of {shape[0]} layers" if shape else ""
+                raise ValueError(
+                    f"The state of record_norms has no group {group!r}{kind}. {REINITIALISE}"
+                )
 
         def by_leaf(keep: list[bool], axis_name: AxisName) -> Norm:
             return norm_of(
@@ -118,11 +143,15 @@ class record_norms(Wrapper):
         for group, old in state.norms.items():
             own = members.get(group, [])
             cut = [place for place, i in enumerate(own) if i in flow.in_parts]
-            new = Norms(
-                start.restricted(_picked(own, len(params))).norm().value,
-                norm_of([updates[i] for i in own], method=IN_PASSING, in_parts=cut).value,
-                norm_of([params[i] for i in own], in_parts=cut).value,
-            )
+            if old.grad_norm.ndim:
+                columns = ([xs[i] for i in own] for xs in (start.updates, updates, params))
+                new = Norms(*(norms_by_layer(x, len(old.grad_norm)) for x in columns))
+            else:
+                new = Norms(
+                    start.restricted(_picked(own, len(params))).norm().value,
+                    norm_of([updates[i] for i in own], method=IN_PASSING, in_parts=cut).value,
+                    norm_of([params[i] for i in own], in_parts=cut).value,
+                )
             norms[group] = jax.tree.map(cast_like, new, old)
         return end, NormsState(vary_like(norms, flow.params, None), inner)
 

@@ -22,7 +22,8 @@ from optx._core.records import State, record
 from optx._core.state import skip_metrics
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, is_array, is_trainable
-from optx._wrappers.guards import GUARD, has_valid_weight, no_skips, skip_unless, tally, watched
+from optx._wrappers.guards import GUARD, has_valid_weight, no_skips, skip_unless, tally
+from optx._wrappers.watching import watched_norm
 
 
 class History(NamedTuple):
@@ -121,7 +122,7 @@ class skip_spikes(Wrapper):
                 f"a window of {history.values.shape[-1]} and {history.values.ndim} signal(s). "
                 + REINITIALISE
             )
-        flow, norm = flow.measured(watched(self, flow), self.axis_name)  # a clip inside shares it
+        flow, norm = watched_norm(self, flow, self.axis_name)
         is_finite = jnp.isfinite(norm.scaled) & self._on_all_devices(has_valid_weight(self, flow))
         signals = [_Signal(norm.value, self._on_any_device(flow.has_data), _LEAST_NOISE)]
         if value := self._value(flow, dtype):

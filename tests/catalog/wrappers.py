@@ -42,6 +42,7 @@ VARIANTS = {
     "lookahead-momentum": lambda x: optx.lookahead(
         optx.sgd(0.1), 2, 0.7, start_step=1, momentum=x, nesterov=True
     ),
+    "noise-scale": lambda x: optx.accumulate(optx.sgd(x, 0.9), 2, noise_scale=True),
     "scheduled-window": lambda x: optx.accumulate(
         optx.sgd(x, 0.9), optx.linear_schedule(1.0, 3.0, 2)
     ),

@@ -13,8 +13,8 @@ fire. Under `accumulate`, the link runs only on the calls that take a step.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,12 @@ def params_needed(link: str) -> ValueError:
     )
 
 
+class FrozenPart(NamedTuple):
+    link: object  # the `freeze` that asks for it
+    leaf: int
+    mask: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Flow:
     """A link widens what it reads and leaves its results wide; they are rounded on the way out."""
@@ -79,9 +85,10 @@ class Flow:
     projections: tuple[Callable[[Leaves], Leaves], ...] = ()
     may_branch: bool = True  # a branch needs all its inputs in memory at once
     is_routed: bool = False  # whether labels chose these leaves, so that each must have state
-    # For leaves of which only a part takes this step, by position: a mask that broadcasts to them.
+    # By position, the gradients that came as `Rows`, and for each a mask of the rows that it names.
+    rows: dict[int, Rows] = dataclasses.field(default_factory=dict)
     active: dict[int, Array] = dataclasses.field(default_factory=dict)
-    rows: dict[int, Rows] = dataclasses.field(default_factory=dict)  # gradients that came so
+    frozen: tuple[FrozenPart, ...] = ()  # whose updates are zero
     # The leaves whose step will be cut along their first axis, as `program/parts.py` tells.
     in_parts: frozenset[int] = frozenset()
 
@@ -115,7 +122,8 @@ class Flow:
 
         columns = {name: column(name) for name in _COLUMNS}
         projections = tuple(dict.fromkeys(self.projections + part.projections))
-        return self.replace(**columns, projections=projections)
+        frozen = self.frozen + self._not_yet_frozen(part.frozen)
+        return self.replace(**columns, projections=projections, frozen=frozen)
 
     def scalar(self, link: str, keyword: str) -> Any:
         """The real number or flag that the caller passed as `keyword`, or None."""
@@ -125,6 +133,46 @@ class Flow:
             return value
         got = f"{value.dtype}{list(value.shape)}" if is_array(value) else repr(value)
         raise TypeError(f"{link}: {keyword}= must be a real scalar, got {got}.")
+
+    # Parts of leaves
+
+    def freezing(self, parts: Iterable[FrozenPart]) -> "Flow":
+        """This flow, in which no link moves these parts any more."""
+        new = self._not_yet_frozen(parts)
+        return self.replace(frozen=self.frozen + new).keeping_frozen() if new else self
+
+    def _not_yet_frozen(self, parts: Iterable[FrozenPart]) -> tuple[FrozenPart, ...]:
+        def is_new(part: FrozenPart) -> bool:
+            return not any(x.link is part.link and x.leaf == part.leaf for x in self.frozen)
+
+        return tuple(filter(is_new, parts))
+
+    def keeping_frozen(self) -> "Flow":
+        """This flow without what a link may have done to the frozen parts."""
+        if not self.frozen:
+            return self
+        results = list(self.results)
+        for _, i, mask in self.frozen:
+            if results[i] is not None:
+                idle = self.params[i] if self.applies else no_update(results[i])
+                results[i] = jnp.where(mask, idle, results[i])
+        return self.replace(updates=self.zero_frozen(self.updates), results=results)
+
+    def zero_frozen(self, leaves: Leaves) -> Leaves:
+        leaves = list(leaves)
+        for _, i, mask in self.frozen:
+            leaves[i] = None if leaves[i] is None else _zero_unless(~mask, leaves[i])
+        return leaves
+
+    def stepping(self, index: int) -> Array | None:
+        """If only a part of a leaf takes this step, a mask of it with as many axes as the leaf."""
+        masks = [~mask for _, i, mask in self.frozen if i == index]
+        masks += [self.active[index]] if index in self.active else []
+        if not masks:
+            return None
+        return functools.reduce(
+            jnp.logical_and, masks, jnp.ones((1,) * self.updates[index].ndim, bool)
+        )
 
     # Norms
 

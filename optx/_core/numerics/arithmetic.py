@@ -153,15 +153,17 @@ def decayed(
     direction: Array,
     p: Array,
     weight_decay: ArrayLike | None,
-    selected: bool = True,
+    selected: Array | bool = True,
     cautious: bool = False,
 ) -> Array:
     """Adds weight decay to a direction that is about to be subtracted from `p`.
 
     With `cautious`, only where the direction does not already oppose the decay.
     """
-    if weight_decay is None or is_zero(weight_decay) or not selected:
+    if weight_decay is None or is_zero(weight_decay) or selected is False:
         return direction
+    if selected is not True:
+        p = jnp.where(selected, p, 0)
     if cautious:
         # Signs, since the product of two small numbers could underflow.
         p = by_parts(lambda x, d: jnp.where(jnp.sign(x) * jnp.sign(d) >= 0, x, 0), p, direction)

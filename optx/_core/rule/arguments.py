@@ -20,6 +20,7 @@ from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
 from optx._core.tree.paths import show
 
+_DECAY_MASKS = ("mask", "weight_decay_mask")
 # For each argument that differs from leaf to leaf, its value at every leaf.
 PerLeaf: TypeAlias = dict[str, list[Any]]
 
@@ -39,7 +40,7 @@ def per_leaf_values(
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"{label} at {show(layout.paths[i])} {error}") from None
         elif name == "mask" or name.endswith("_mask"):
-            values[name] = layout.mask(spec, label, leaves)
+            values[name] = layout.mask(spec, label, leaves, arrays=name in _DECAY_MASKS)
     return values
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -57,7 +58,8 @@ class Rule(RuleHooks, Link):
 
     Three names have a meaning of their own. `learning_rate` can be read and set in the state.
     `state_dtype` chooses how moments are stored. `mask`, or any name that ends in `_mask`,
-    arrives in `h` as this leaf's `True` or `False`.
+    arrives in `h` as this leaf's `True` or `False`. `mask` and `weight_decay_mask` may also be
+    arrays of booleans that broadcast to the leaf, so read them with `jnp.where`.
 
     Examples:
         >>> class signum(optx.Rule):
@@ -222,10 +224,11 @@ class Rule(RuleHooks, Link):
         for index in flow.rows.keys() & leaves.keys():
             self._check_takes_rows(flow, index, leaves[index], h)
         updates, rows = self._apply(flow, leaves, h, is_rounded)
-        for i in flow.active.keys() & leaves.keys():
-            updates[i] = where_active(flow.active[i], updates[i])
-            if self.refresh_slots_every is None:  # else a slot may be in another basis
-                rows[i] = kept_unless(flow.active[i], rows[i], before[i])
+        for i in leaves:
+            if (active := flow.stepping(i)) is not None:
+                updates[i] = where_active(active, updates[i])
+                if self.refresh_slots_every is None:  # else a slot may be in another basis
+                    rows[i] = kept_unless(active, rows[i], before[i])
 
         period = 1 if self.refresh_slots_every is None else getattr(self, self.refresh_slots_every)
         if self.refresh_slots_every is not None:
@@ -369,7 +372,9 @@ def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
     if "learning_rate" in h:
         yield "trains"
     is_selected = h.get("weight_decay_mask", h.get("mask", True))
-    if is_selected and not is_zero(h.get("weight_decay", h.get("weight_decay_rate"))):
+    if np.any(np.asarray(is_selected)) and not is_zero(
+        h.get("weight_decay", h.get("weight_decay_rate"))
+    ):
         yield "decays"
 
 
@@ -414,9 +419,9 @@ def _keys(key: Array | None, flow: Flow) -> Leaves:
 def _leaves(
     flow: Flow, rows: dict[int, Stored], hypers: dict[int, Hyper], key: Array | None
 ) -> dict[int, Leaf]:
-    keys = _keys(key, flow)
+    keys, params = _keys(key, flow), flow.zero_frozen(flow.params)  # so that no norm counts them
     return {
-        i: Leaf(flow.updates[i], flow.params[i], row, hypers[i], keys[i], flow.is_guarded)
+        i: Leaf(flow.updates[i], params[i], row, hypers[i], keys[i], flow.is_guarded)
         for i, row in rows.items()
     }
 

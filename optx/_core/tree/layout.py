@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from optx._core.config import hints
-from optx._core.config.arguments import Tree, is_traced
+from optx._core.config.arguments import Tree, check_broadcasts, is_traced
 from optx._core.tree.boxes import opened
 from optx._core.tree.leaves import (
     Leaves,
@@ -112,18 +112,29 @@ class Layout:
             )
         return values
 
-    def mask(self, spec: Tree, label: str, wanted: Leaves) -> list[bool]:
-        """Like `spread`, for booleans. No mask at all selects everything."""
+    def mask(self, spec: Tree, label: str, wanted: Leaves, *, arrays: bool = False) -> Leaves:
+        """Like `spread`, for booleans. No mask at all selects everything.
+
+        With `arrays`, an array of booleans may select part of a leaf, and is returned as it is.
+        """
         if spec is None:
             return [leaf is not None for leaf in wanted]
         values = self.spread(spec, label, wanted)
         for index, value in enumerate(values):
-            if is_traced(value) or isinstance(value, str) or np.shape(value) != ():
+            if arrays and is_array(value) and value.shape and value.dtype == bool:
+                try:
+                    check_broadcasts(value, np.shape(wanted[index]))
+                except ValueError as error:
+                    raise ValueError(f"{label} at {show(self.paths[index])} {error}") from None
+            elif is_traced(value) or isinstance(value, str) or np.shape(value) != ():
                 raise TypeError(
                     f"{label} must hold one concrete True or False for each leaf, "
+                    f"{'or an array of booleans that broadcasts to it, ' * arrays}"
                     f"got {value!r} at {show(self.paths[index])}."
                 )
-        return [bool(value) for value in values]
+            else:
+                values[index] = bool(value)
+        return values
 
     def _strays(self, entries: dict[Path, object]) -> list[Path]:
         """The entries that name no part of our tree, not even one that has been emptied."""
