@@ -12,6 +12,7 @@ Each step solves these for `S` and `|G|^2`. Both answers are unbiased and noisy,
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -34,6 +35,7 @@ class Noise(NamedTuple):
     def zeros(cls, dtype: DTypeLike) -> "Noise":
         return cls(*(jnp.zeros((), dtype) for _ in cls._fields))
 
+    @jax.jit  # so that reading it sends no constant to the device
     def scale(self) -> Array:
         """NaN before the first estimate, and infinite while no gradient stands out of the noise."""
         is_known = (self.variance != 0) | (self.signal != 0)
