@@ -11,16 +11,11 @@ from jax.extend.core import JaxprEqn, Var
 from optx._core.config.arguments import Tree
 from optx._core.flow import trainable
 from optx._core.link import Link
-from optx._core.program.jaxprs import (
-    Traced,
-    flatten,
-    is_staging,
-    read,
-)
+from optx._core.program.jaxprs import Traced, flatten, is_staging, read
 from optx._core.records import records_with_paths
 from optx._core.state import LossScaleState
 from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import is_array, is_trainable
+from optx._core.tree.leaves import is_array, is_trainable, mask_leaves, present
 from optx._core.tree.paths import show
 from optx._inspect.access import scale_loss
 from optx._training.marks import Uses
@@ -48,16 +43,17 @@ def _scalar_in(value: Tree, has_aux: bool) -> Array:
 
 
 class Gradient:
+    """`params` maps the inputs of the traced loss to the positions of their leaves."""
+
     def __init__(
         self, loss: Callable[[Tree], Tree], has_aux: bool, tx: Link, params: Tree, state: Tree
     ) -> None:
         self.layout = layout = Layout(params)
         arrays = trainable(layout)
         # A Python number that `jit` has left as it is, such as a rate of dropout, is a setting.
-        is_traced = (is_array(x) or not is_staging() for x in layout.leaves)
-        self.arrays = {
-            i: x for i, (x, ok) in enumerate(zip(arrays, is_traced)) if ok and x is not None
-        }
+        if is_staging():
+            arrays = mask_leaves(arrays, map(is_array, layout.leaves))
+        self.arrays = {i: x for i, x in enumerate(arrays) if x is not None}
         is_scaled = any(isinstance(x, LossScaleState) for _, x in records_with_paths(state))
 
         def objective(*given: Array) -> tuple[Array, Tree]:
@@ -70,12 +66,9 @@ class Gradient:
         self.program = program = flatten(self.traced.jaxpr, None, waits=True)
         self.params = dict(zip(program.inputs[self.traced.first_given :], self.arrays))
         self.active = differentiated(program, self.params)
-        read_by_tx = tx._unfrozen(layout, arrays, read=True)
-        names = {
-            x: show(layout.paths[i]) for x, i in self.params.items() if read_by_tx[i] is not None
-        }
-        self.names = names
-        uses = Uses([x for x in program.eqns if not self.active.isdisjoint(x.outvars)], names)
+        trains = present(tx._unfrozen(layout, arrays, read=True))
+        self.names = {var: show(layout.paths[i]) for var, i in self.params.items() if trains[i]}
+        uses = Uses([x for x in program.eqns if not self.active.isdisjoint(x.outvars)], self.names)
         self.stacks, self.tables = uses.stacks, uses.tables
 
     def value(self, outputs: list[Array]) -> Tree:
@@ -100,12 +93,9 @@ class Gradient:
         values = program.constants | dict(zip(program.inputs, args))
         stops = [*stacks.values(), *(eqn for eqns in self.tables.values() for eqn in eqns)]
         cotangents = Tape(program, values, self.active, stops, stacks).backward(through)
-        grads = self._gradients(
-            functools.partial(read, values), functools.partial(grad_in, cotangents)
-        )
-        return {k: x for k, x in grads.items() if k not in stacks}, [
-            read(values, x) for x in program.outputs
-        ]
+        grads = self._gradients(values.__getitem__, functools.partial(grad_in, cotangents))
+        outputs = [read(values, x) for x in program.outputs]
+        return {var: grad for var, grad in grads.items() if var not in stacks}, outputs
 
     def zeros(self) -> dict[Var, Tree]:
         """Stand-ins for the gradients, with their types."""
@@ -114,9 +104,5 @@ class Gradient:
     def _gradients(
         self, value_of: Callable[[Var], Array], grad_of: Callable[[Var], Array]
     ) -> dict[Var, Tree]:
-        return {
-            var: as_rows(var, self.tables[var], value_of, grad_of)
-            if var in self.tables
-            else grad_of(var)
-            for var in self.params
-        }
+        rows = {var: as_rows(var, eqns, value_of, grad_of) for var, eqns in self.tables.items()}
+        return {var: rows[var] if var in rows else grad_of(var) for var in self.params}

@@ -12,24 +12,18 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 from optx._core.config.arguments import Tree
 from optx._core.link import Link
 from optx._core.numerics.dtypes import standard_promotion
-from optx._core.program.jaxprs import (
-    Traced,
-    compute,
-    has_side_effects,
-    scopes_of,
-)
+from optx._core.program.jaxprs import Traced, compute, has_side_effects, scopes_of
 from optx._core.program.parts import opened, unless_differentiated
 from optx._core.program.run import by_stages
 from optx._training.gradient import Gradient
 from optx._training.marks import warn_of_whole_gradient
 from optx._training.passes import Pass, Plan
-from optx._training.tape import (
-    Cotangents,
-    Layers,
-)
+from optx._training.tape import Cotangents, Layers
 
 
 class LayeredStep:
+    """Building one plans the passes, and warns of what they cannot do. Calling it runs them."""
+
     def __init__(
         self, gradient: Gradient, tx: Link, params: Tree, state: Tree, extra: Mapping[str, object]
     ) -> None:
@@ -109,12 +103,9 @@ class LayeredStep:
         grads, outputs = self._gradient.backward(loss_args, stacks, first_pass)
         for var, grad in grads.items():
             values.update(zip(jax.tree.leaves(self._grads[var]), jax.tree.leaves(grad)))
-        for number in range(2, max(plan.last.values()) + 1):
+        for number in range(2, plan.passes + 1):
             for eqn, layers, given in loops:
-                if (
-                    plan.writes[self._group(eqn), number]
-                    or plan.reductions[self._group(eqn), number]
-                ):
+                if plan.has_work(self._group(eqn), number):
                     run_pass(number, eqn, layers, given)
         rest = functools.partial(compute, program.eqns, values, program.outputs, effects=True)
         return outputs + by_stages(rest)

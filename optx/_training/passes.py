@@ -10,6 +10,7 @@ the gradients of those that follow.
 """
 
 import collections
+import operator
 from collections.abc import Mapping
 
 import jax
@@ -52,22 +53,22 @@ class Plan:
         self.writes = collections.defaultdict[tuple[int, int], list[Var]](list)
         self.reductions = collections.defaultdict[tuple[int, int], list[JaxprEqn]](list)
         for eqn in cuts.reductions:
-            self.reductions[cuts.of[cuts.operand(eqn)].group, cuts.rounds[eqn.outvars[0]]].append(
-                eqn
-            )
+            group = cuts.of[cuts.operand(eqn)].group
+            self.reductions[group, cuts.rounds[eqn.outvars[0]]].append(eqn)
         for var in cuts.obstacles:
             self.writes[grads[var], 1].append(var)
-        results = [var for var in outputs if var in cuts.of and var not in cuts.kept]
         for var in cuts.kept:
             self.writes[cuts.of[var].group, cuts.rounds[var]].append(var)
-        last = dict.fromkeys(grads.values(), 1)
-        for group, number in [*self.writes, *self.reductions]:
-            last[group] = max(last[group], number)
+        results = [var for var in outputs if var in cuts.of and var not in cuts.kept]
+        due = [(cuts.of[var].group, cuts.rounds[var]) for var in results]
+        last = dict(sorted([*due, *self.writes, *self.reductions]))  # the later number stays
         for var in results:
-            last[cuts.of[var].group] = max(last[cuts.of[var].group], cuts.rounds[var])
-        for var in results:
-            self.writes[cuts.of[var].group, last[cuts.of[var].group]].append(var)
-        self.last = last
+            group = cuts.of[var].group
+            self.writes[group, last[group]].append(var)
+        self.passes = max(last.values(), default=1)
+
+    def has_work(self, group: int, number: int) -> bool:
+        return bool(self.writes[group, number] or self.reductions[group, number])
 
 
 class Pass:
@@ -122,9 +123,8 @@ class Pass:
         def step() -> list[Array]:
             return self._section(index[None], map(layer_of, self._section.inputs))
 
-        results, after = (
-            before_writing(lambda: (step(), after)) if self._written else (step(), after)
-        )
+        finish = before_writing if self._written else operator.call
+        results, after = finish(lambda: (step(), after))
         arrays = [
             with_layer(x, layer, index, axis) for x, layer, axis in zip(arrays, results, self._axes)
         ]

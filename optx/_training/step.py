@@ -5,9 +5,7 @@ from typing import Any
 
 from optx._core.chain import as_link
 from optx._core.config.arguments import Tree
-from optx._core.program.jaxprs import (
-    is_staging,
-)
+from optx._core.program.jaxprs import is_staging
 from optx._training.gradient import Gradient
 from optx._training.layered import LayeredStep
 
