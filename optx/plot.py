@@ -1,8 +1,5 @@
 """Plots for notebooks. They need matplotlib, which is imported only when one is drawn."""
 
-import fnmatch
-import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,30 +10,23 @@ import numpy as np
 from optx._core.chain import as_link
 from optx._core.config.arguments import Schedule, Tree, Whole, check_schedule
 from optx._core.link import Link
+from optx._plot.canvas import axes
+from optx._plot.history import draw_history
+from optx._plot.keys import run_labels
+from optx._plot.logs import RawLog, is_named_logs, read
+from optx._plot.panels import draw_panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-__all__ = ["history", "paths", "schedule"]
+__all__ = ["history", "panels", "paths", "schedule"]
 
 _Loss: TypeAlias = Callable[[jax.Array], jax.Array]
 _Limits: TypeAlias = tuple[tuple[float, float], tuple[float, float]]
 
 _MOST_POINTS = 2000
 _GRID = 150
-_MOST_LINES = 10  # after which matplotlib repeats its colours
-_MOST_COLUMNS = 250  # so that none is thinner than a pixel
-_ROW_INCHES, _LABEL_INCHES = 0.11, 0.1
-
-
-def _axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
-    if ax is not None:
-        return ax
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("optx.plot needs matplotlib: pip install matplotlib") from error
-    return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
 def schedule(
@@ -56,7 +46,7 @@ def schedule(
     check_schedule("plot.schedule: schedule", schedule)
     steps = Whole(1)("plot.schedule: steps", steps)
     at = np.linspace(0, steps, min(steps + 1, _MOST_POINTS)).round().astype(np.int32)
-    ax = _axes(ax)
+    ax = axes(ax)
     ax.plot(at, jax.vmap(schedule)(jnp.asarray(at)), label=label)
     ax.set(xlabel="step", ylabel="value")
     if label is not None:
@@ -65,111 +55,101 @@ def schedule(
 
 
 def history(
-    log: Sequence[Mapping[str, Any]] | Mapping[str, Any],
-    keys: str | Sequence[str] | None = None,
-    *,
-    ax: "Axes | None" = None,
+    log: RawLog, keys: str | Sequence[str] | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """Draws metrics against the step, with a red mark at each skipped step.
+    """Draws the metrics of one log against the step, with a red mark at each skipped step.
 
-    More than ten norms, as `record_norms` gives, become a heat map with a row for each. A cell
-    that spans several steps shows their largest, and is grey if that is zero or not finite.
+    The step is the log's own `"step"` if it has one. Otherwise it comes from the counts in
+    `optx.metrics`, skipped steps included, so a log may hold every tenth step or begin at 1000.
+    Under `accumulate`, a log of every call counts calls, and a sparser one counts updates. With no
+    count, the entries are numbered from 1. A skip between two entries is marked at the later one.
+
+    A metric is drawn where it exists, and what is not a number is ignored. Each run of a `vmap`
+    gets a line, and so does each layer of a stacked norm. A run that diverges leaves the axes.
+
+    More than ten norms, as `record_norms` gives, or several with layers among them, become a heat
+    map with a row for each leaf and layer. A cell that spans several steps shows their largest,
+    and is grey if that is zero or not finite.
 
     Args:
-        log: The `optx.metrics` of each step, with any entries of your own; or one dict of arrays,
-            as `lax.scan` stacks them.
+        log: A list with the `optx.metrics` of each step and any entries of your own; or one dict
+            of arrays, as `lax.scan` stacks them.
         keys: What to draw: full keys, endings such as `"grad_norm"`, or globs such as
-            `"*/attention/*/update_norm"`. By default everything but the counters, or only the
-            gradient norms if there are more than ten. Several positive metrics share a
-            logarithmic axis.
+            `"*/attention/*/update_norm"`. By default everything but the counters. Of more than
+            five, the update and parameter norms are left out; of more than ten, or with layers,
+            only the gradient norms stay. Several positive metrics share a logarithmic axis.
         ax: Where to draw; a new figure by default.
 
     Examples:
-        >>> log = [{"loss": 1 / step} for step in range(1, 100)]
-        >>> optx.plot.history(log).get_ylabel()
-        'loss'
+        >>> log = [{"step": step, "loss": 1 / step} for step in range(10, 201, 10)]
+        >>> ax = optx.plot.history(log)
+        >>> print(ax.get_ylabel(), ax.lines[0].get_xdata()[-1])
+        loss 200.0
     """
-    if len(log) == 0:
-        raise ValueError("plot.history: log is empty. Append optx.metrics(state) after each step.")
-    if not isinstance(log, Mapping):
-        log = {key: [entry[key] for entry in log] for key in log[0]}
-    series = {key: np.atleast_1d(np.asarray(values, float)) for key, values in log.items()}
-
-    def matching(name: str) -> list[str]:
-        named = [key for key in series if key == name or key.endswith(f"/{name}")]
-        return named or [key for key in series if fnmatch.fnmatchcase(key, name)]
-
-    if keys is not None:
-        names = [keys] if isinstance(keys, str) else keys
-        if unknown := [name for name in names if not matching(name)]:
-            known = list(series) if len(series) < 40 else sorted(set(map(_metric, series)))
-            raise ValueError(f"plot.history: the log has no {unknown[0]!r}. It has {known}.")
-        shown = [key for name in names for key in matching(name)]
-    elif len(shown := matching("grad_norm")) <= _MOST_LINES:
-        shown = [key for key in series if not key.endswith(("/count", "skipped"))]
-
-    skipped = sorted(
-        {int(i) + 1 for key in matching("skipped") for i in np.flatnonzero(series[key])}
-    )
-    is_crowded = len(shown) > _MOST_LINES and all(key.endswith("_norm") for key in shown)
-    return (_heat_map if is_crowded else _lines)({key: series[key] for key in shown}, skipped, ax)
+    if is_named_logs(log):
+        raise TypeError("plot.history: log is a dict of logs. Compare them with plot.panels.")
+    names = [keys] if isinstance(keys, str) else None if keys is None else list(keys)
+    return draw_history(read("plot.history: log", log), names, ax)
 
 
-def _metric(key: str) -> str:
-    return key.rpartition("/")[2]
+def panels(
+    runs: RawLog | Mapping[str, RawLog] | Mapping[int, RawLog] | Mapping[float, RawLog],
+    *names: str,
+    x: str | None = None,
+) -> "Figure":
+    """Compares runs, in a figure with a panel for each metric and one colour for each run.
 
+    A log with a leading axis of seeds, as from `vmap`, is drawn as their median, in a band from
+    the least to the greatest. To see the settings of a sweep apart, give each a log of its own.
+    A run that diverges leaves the axes, and a cross marks its last finite value. An axis whose
+    values span decades is logarithmic.
 
-def _lines(series: dict[str, np.ndarray], skipped: list[int], ax: "Axes | None") -> "Axes":
-    ax = _axes(ax)
-    for key, values in series.items():
-        ax.plot(np.arange(1, len(values) + 1), values, label=key)
-    if skipped:
-        across = ax.get_xaxis_transform()
-        ax.vlines(skipped, 0, 1, "tab:red", transform=across, alpha=0.4, label="skipped step")
-    if len(series) > 1 and not any((values < 0).any() for values in series.values()):
-        ax.set_yscale("log", nonpositive="mask")
-    ax.set(xlabel="step", ylabel=_metric(*series) if len(series) == 1 else "value")
-    if series or skipped:
-        ax.legend()
-    return ax
+    A norm from `record_norms(..., stacked=...)` gets a line for each layer, in a panel for each
+    run. If one name picks more than six norms, they become a heat map for each run.
 
+    Args:
+        runs: A log, as `history` takes, or a dict of logs by the names for the legend.
+        *names: The metrics: full keys, endings such as `"learning_rate"`, or globs. A run that
+            lacks one is left out of that panel. By default everything but the counters, and of
+            `record_norms` only the gradient norms.
+        x: The metric for the horizontal axis, such as `"learning_rate"` in a range test. By
+            default the step, found as in `history`.
 
-def _heat_map(series: dict[str, np.ndarray], skipped: list[int], ax: "Axes | None") -> "Axes":
-    keys = sorted(series, key=lambda key: (_metric(key), _in_counting_order(key)))
-    norms = np.stack([series[key] for key in keys])
-    rows, steps = norms.shape
-    starts = np.linspace(0, steps, min(steps, _MOST_COLUMNS), endpoint=False).astype(int)
-    cells = np.maximum.reduceat(norms, starts, axis=1)  # a mean would hide a spike
-    cells = np.ma.masked_where(~(np.isfinite(cells) & (cells > 0)), cells)
-    # A few extreme cells must not leave all others the same colour.
-    low, high = np.quantile(cells.compressed(), [0.01, 0.999]) if cells.count() else (0.1, 1)
+    Returns:
+        The figure, whose `axes` begin with the panels in order.
 
-    ax = _axes(ax, (8, min(2.5 + rows * _ROW_INCHES, 24)))
-    extent = (0.5, steps + 0.5, rows - 0.5, -0.5)
-    image = ax.imshow(
-        cells, norm="log", vmin=low, vmax=high, extent=extent, aspect="auto", interpolation="none"
-    )
-    metrics = list(dict.fromkeys(map(_metric, keys)))
-    ax.figure.colorbar(
-        image, ax=ax, location="top", label=", ".join(metrics), extend="both", pad=0.01
-    )
-    if skipped:
-        top = ax.get_xaxis_transform()
-        ax.plot(skipped, np.ones(len(skipped)), "v", color="tab:red", transform=top, clip_on=False)
+    Examples:
+        >>> def train(rate, start):
+        ...     tx = optx.sgd(rate)
+        ...     def step(carry, _):
+        ...         w, state = tx.step(2 * carry[0], *carry)
+        ...         return (w, state), {"loss": w**2} | optx.metrics(state)
+        ...     return jax.lax.scan(step, (start, tx.init(start)), length=50)[1]
+        >>> seeds = jnp.array([1.0, 2.0, 3.0])
+        >>> runs = {rate: jax.vmap(train, (None, 0))(rate, seeds) for rate in (0.01, 0.1)}
+        >>> figure = optx.plot.panels(runs, "loss", "learning_rate")
+        >>> [ax.get_title() for ax in figure.axes]
+        ['loss', 'learning_rate']
 
-    paths = [key.split("/")[: -1 if len(metrics) == 1 else None] for key in keys]
-    shared = next((i for i, parts in enumerate(zip(*paths)) if len(set(parts)) > 1), 0)
-    labels = ["/".join(path[shared:]) for path in paths]
-    ax.set(xlabel="step", facecolor="0.8")
-    ax.figure.figure.draw_without_rendering()  # settles the height, and so how many labels fit
-    stride = math.ceil(rows * _LABEL_INCHES * ax.figure.dpi / ax.bbox.height)
-    ax.set_yticks(range(0, rows, stride), labels[::stride], size=6)
-    return ax
+        A range test raises the rate in one run, and draws the loss against it:
 
-
-def _in_counting_order(key: str) -> list[int | str]:
-    """Sorts layer 2 before layer 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", key))]
+        >>> log = train(optx.exponential_decay(1e-4, 10, 10.0), 1.0)
+        >>> optx.plot.panels(log, "loss", x="learning_rate").axes[0].get_xscale()
+        'log'
+    """
+    if wrong := [name for name in (*names, "" if x is None else x) if not isinstance(name, str)]:
+        raise TypeError(
+            'plot.panels: each metric is a string of its own, as in panels(runs, "loss", '
+            f'"grad_norm", x="learning_rate"), got {type(wrong[0]).__name__}.'
+        )
+    if isinstance(runs, Mapping) and is_named_logs(runs):
+        logs = {
+            label: read(f"plot.panels: runs[{label!r}]", log)
+            for label, log in zip(run_labels(list(runs)), runs.values())
+        }
+    else:
+        logs = {"": read("plot.panels: runs", runs)}
+    return draw_panels(logs, names, x)
 
 
 def paths(
@@ -210,7 +190,7 @@ def paths(
     # Levels by quantile show a narrow valley and its steep walls alike.
     levels = np.unique(np.nanquantile(heights, np.linspace(0.04, 0.98, 14) ** 2))
 
-    ax = _axes(ax)
+    ax = axes(ax)
     ax.contour(grid[..., 0], grid[..., 1], heights, levels, colors="0.7", linewidths=0.6)
     for name, trail in trails.items():
         ax.plot(*trail.T, marker="o", markevery=[-1], linewidth=1.2, label=name)

@@ -11,7 +11,7 @@ import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
 LAYERS = ["_core", "_schedules", "_rules", "_native", "_wrappers", "_compat", "_inspect"]
-LAYERS += ["_training", "plot"]
+LAYERS += ["_training", "_plot", "plot"]
 HARDWARE = re.compile(
     r"(?<![a-z])(cpu|gpu|tpu|cuda|rocm|nvidia|xla|llvm|mosaic|triton|cublas|cusolver|lapack)s?"
     r"(?![a-z])|default_backend|platform_dependent|\.platform\b|device_kind|optimization_barrier",

@@ -1,0 +1,1 @@
+"""What `optx.plot` is made of: reading a log, and drawing what was read."""

@@ -1,0 +1,61 @@
+"""Figures, curves and colours. matplotlib is imported only when one is needed."""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+Colour: TypeAlias = str | tuple[float, float, float, float]
+
+MOST_LINES = 10  # after which matplotlib repeats its colours
+
+
+def new_figure(size: tuple[float, float] | None = None) -> "Figure":
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("optx.plot needs matplotlib: pip install matplotlib") from error
+    return pyplot.figure(figsize=size, layout="constrained")
+
+
+def axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
+    return new_figure(size).add_subplot() if ax is None else ax
+
+
+def shades(count: int, name: str = "viridis") -> list[Colour]:
+    """Colours in order, without the end of the map that is too pale to see."""
+    from matplotlib import colormaps
+
+    return [
+        colormaps[name](place)
+        for place in np.linspace(0, 0.9 if name == "viridis" else 0.65, count)
+    ]
+
+
+def is_sparse(values: np.ndarray) -> bool:
+    """Whether NaN stands for "not measured", as a scan must log a rare validation loss."""
+    there = np.pad(~np.isnan(values), 1)
+    alone = there[1:-1] & ~there[:-2] & ~there[2:]
+    return bool(alone.sum() > max(1, there.sum() / 2))
+
+
+def curve(
+    ax: "Axes", x: np.ndarray, y: np.ndarray, label: str, colour: Colour | None, style: str = "-"
+) -> "Line2D":
+    if is_sparse(y):
+        x, y = x[~np.isnan(y)], y[~np.isnan(y)]
+    marker = "." if np.isfinite(y).sum() <= 25 else ""  # a line through one point is invisible
+    return ax.plot(x, y, label=label, color=colour, linestyle=style, marker=marker)[0]
+
+
+def over_runs(reduce: Callable[..., np.ndarray], values: np.ndarray) -> np.ndarray:
+    """A reduction such as `np.nanmedian` over the runs that are finite."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        return reduce(np.where(np.isfinite(values), values, np.nan), axis=0)

@@ -1,0 +1,274 @@
+"""Several runs side by side, with a panel for each metric."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from optx._plot.canvas import MOST_LINES, Colour, curve, is_sparse, new_figure, over_runs, shades
+from optx._plot.heat_map import heat_map, inches_for, label_rows
+from optx._plot.keys import is_counter, is_recorded, matching, metric, short, unknown
+from optx._plot.logs import Log, Series
+from optx._plot.scales import View, view_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_WIDTH, _HEIGHT = 4.2, 3.1  # of a panel, in inches
+_MOST_NORMS = 6  # that get a panel each, before they share a heat map
+_MOST_PANELS = 36
+
+
+class _Curves(NamedTuple):
+    """One metric, with a curve for each run or for each layer of one run."""
+
+    title: str
+    keys: dict[str, str]  # by run
+
+
+class _Map(NamedTuple):
+    """Many norms of one run."""
+
+    run: str
+    series: dict[str, Series]
+
+
+def draw_panels(logs: Mapping[str, Log], names: Sequence[str], x: str | None) -> "Figure":
+    across = {run: _horizontal(run, log, x) for run, log in logs.items()}
+    panels = _named(logs, names, x) if names else _default(logs, x)
+    if len(panels) > _MOST_PANELS:
+        raise ValueError(
+            f"plot.panels: that would be {len(panels)} panels. Name at most {_MOST_PANELS} metrics."
+        )
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    heights = [
+        max(
+            inches_for(p.series) if isinstance(p, _Map) else _HEIGHT
+            for p in panels[i : i + columns]
+        )
+        for i in range(0, len(panels), columns)
+    ]
+    figure = new_figure((max(columns * _WIDTH, 6), max(sum(heights) + 0.4, 4)))
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    cycle: list[Colour] = [f"C{i}" for i in range(len(logs))]
+    colours = dict(zip(logs, cycle if len(logs) <= MOST_LINES else shades(len(logs))))
+    # Made before any colour bar, so that `figure.axes` begins with the panels.
+    axes = [figure.add_subplot(grid[i]) for i in range(len(panels))]
+
+    rows, in_legend, has_end = [], set(), False
+    for ax, panel in zip(axes, panels):
+        if isinstance(panel, _Map):
+            rows.append((ax, heat_map(ax, panel.series, logs[panel.run].skipped)))
+            ax.set_ylabel(panel.run)
+            continue
+        series = {
+            run: _against(logs[run].series[key], across[run]) for run, key in panel.keys.items()
+        }
+        _frame(ax, panel, series, x)
+        for run, one in series.items():
+            if one.is_stacked:
+                _layers(ax, one)
+            else:
+                _median(ax, one.steps, one.values[..., 0], run, colours[run])
+                has_end |= _mark_ends(ax, one.steps, one.values[..., 0], colours[run])
+                in_legend.add(run)
+    curves = [ax for ax, panel in zip(axes, panels) if isinstance(panel, _Curves)]
+    _share_x(curves, x)
+    seeds = {run: max(one.runs for one in log.series.values()) for run, log in logs.items()}
+    _legend(figure, {run: colours[run] for run in logs if run in in_legend}, seeds, has_end)
+    for ax, labels in rows:
+        label_rows(ax, labels)
+    return figure
+
+
+def _pick(log: Log, name: str) -> list[str]:
+    return [name] if name in log.series else matching(log.series, name)
+
+
+def _horizontal(run: str, log: Log, x: str | None) -> Series | None:
+    if x is None or x == "step":
+        return None
+    caller = f"plot.panels: x, in {run!r}" if run else "plot.panels: x"
+    if not (keys := _pick(log, x)):
+        raise unknown(caller, x, log.series)
+    first = log.series[keys[0]]
+    if not all(np.array_equal(log.series[key].values, first.values, True) for key in keys):
+        raise ValueError(f"{caller}: {x!r} could be any of {keys}. Give one of these.")
+    if first.is_stacked:
+        raise ValueError(f"{caller}: {x!r} has a value for each layer. Give a scalar metric.")
+    return first
+
+
+def _against(one: Series, x: Series | None) -> Series:
+    """`one` with `x` in place of its steps, at the entries that have both."""
+    if x is None:
+        return one
+    entries, own, other = np.intersect1d(one.entries, x.entries, return_indices=True)
+    if not len(entries):  # logged in entries of their own, which the steps tie together
+        _, own, other = np.intersect1d(one.steps, x.steps, return_indices=True)
+    if not len(own):
+        raise ValueError("plot.panels: no entry of the log has both x and the metric to draw.")
+    at = over_runs(np.nanmedian, x.values)[other, 0]
+    return Series(one.entries[own], at, one.values[:, own], one.is_stacked)
+
+
+def _named(logs: Mapping[str, Log], names: Sequence[str], x: str | None) -> list[_Curves | _Map]:
+    panels = []
+    for name in names:
+        picked = {run: keys for run, log in logs.items() if (keys := _pick(log, name))}
+        if not picked:
+            raise unknown("plot.panels", name, (key for log in logs.values() for key in log.series))
+        panels += _panels_of(logs, name, picked, x)
+    return panels
+
+
+def _default(logs: Mapping[str, Log], x: str | None) -> list[_Curves | _Map]:
+    """The user's metrics, then the links', then the gradient norms of `record_norms`."""
+    groups: dict[str, dict[str, list[str]]] = {}
+    norms: dict[str, list[str]] = {}
+    for run, log in logs.items():
+        used = _pick(log, x) if x else []
+        keys = [key for key in log.series if not is_counter(key) and key not in used]
+        recorded = [key for key in keys if is_recorded(key)]
+        for key in sorted(keys, key=lambda key: "/" in key):
+            if not is_recorded(key):
+                groups.setdefault(metric(key), {}).setdefault(run, []).append(key)
+        if recorded:
+            norms[run] = matching(recorded, "grad_norm") or recorded
+    panels = [p for name, picked in groups.items() for p in _panels_of(logs, name, picked, x)]
+    if norms and (x is None or not panels):
+        panels += _panels_of(logs, "*", norms, x)
+    if not panels:
+        raise ValueError('plot.panels: the log has only counters. Add a metric such as "loss".')
+    return panels
+
+
+def _panels_of(
+    logs: Mapping[str, Log], name: str, picked: dict[str, list[str]], x: str | None
+) -> list[_Curves | _Map]:
+    """The panels for the keys that one name picked in each run."""
+    keys = list(dict.fromkeys(key for own in picked.values() for key in own))
+    most = max(map(len, picked.values()))
+    if most > _MOST_NORMS and x in (None, "step") and all(key.endswith("_norm") for key in keys):
+        return [_Map(run, {k: logs[run].series[k] for k in own}) for run, own in picked.items()]
+    if most == 1:  # so that "adamw/learning_rate" meets "sgd/learning_rate"
+        is_plain = len(keys) > 1 or not (is_recorded(keys[0]) or set(name) & set("*?["))
+        groups = {name if is_plain else short(keys[0]): {run: k[0] for run, k in picked.items()}}
+    else:
+        groups = {short(k): {run: k for run, own in picked.items() if k in own} for k in keys}
+
+    panels: list[_Curves | _Map] = []
+    for title, group in groups.items():
+        # Colour tells either runs or layers apart, so each run's layers get their own panel.
+        stacked = {run: key for run, key in group.items() if logs[run].series[key].is_stacked}
+        if plain := {run: key for run, key in group.items() if run not in stacked}:
+            panels.append(_Curves(title, plain))
+        panels += [
+            _Curves(f"{run}: {title}" if run else title, {run: key}) for run, key in stacked.items()
+        ]
+    return panels
+
+
+def _frame(ax: "Axes", panel: _Curves, series: dict[str, Series], x: str | None) -> None:
+    view = view_of((panel.keys[run], one.values) for run, one in series.items())
+    # A schedule is known by its shape on a linear axis, unless most of it would lie flat there.
+    is_schedule = all(metric(key) == "learning_rate" for key in panel.keys.values())
+    is_log = view.spans_decades and not (
+        is_schedule and np.median(view.values) > view.values.max() / 20
+    )
+    if is_log:
+        ax.set_yscale("log", nonpositive="mask")
+    ax.set_ylim(view.limits(is_log) or (0, 1))
+    ax.set_title(textwrap.fill(panel.title, 40), size="medium")
+    ax.set_xlabel(x or "step")
+    ax.grid(alpha=0.25)
+
+
+def _share_x(axes: list["Axes"], x: str | None) -> None:
+    """One range for all, which includes where a metric is not finite."""
+    if not axes:
+        return
+    at = np.concatenate([np.asarray(line.get_xdata()) for ax in axes for line in ax.lines])
+    view = View(at[np.isfinite(at)], is_cut=False)
+    is_log = x not in (None, "step") and view.spans_decades
+    for ax in axes:
+        if is_log:
+            ax.set_xscale("log", nonpositive="mask")
+        ax.set_xlim(view.limits(is_log) or (0, 1))
+
+
+def _median(ax: "Axes", x: np.ndarray, seeds: np.ndarray, label: str, colour: Colour) -> None:
+    middle = over_runs(np.nanmedian, seeds)
+    curve(ax, x, middle, label, colour)
+    if len(seeds) > 1:
+        kept = ~np.isnan(middle) if is_sparse(middle) else slice(None)
+        # Far outside the axes, the corners of a polygon overflow when it is drawn.
+        reach = 1e3 * max(map(abs, ax.get_ylim()))
+        low, high = (over_runs(f, seeds).clip(-reach, reach)[kept] for f in (np.nanmin, np.nanmax))
+        ax.fill_between(x[kept], low, high, color=colour, alpha=0.2, linewidth=0)
+
+
+def _mark_ends(ax: "Axes", x: np.ndarray, seeds: np.ndarray, colour: Colour) -> bool:
+    """A cross where a seed was last finite, since the median goes on without it."""
+    ends = [
+        (x[finite[-1]], np.clip(seed[finite[-1]], *ax.get_ylim()))
+        for seed in seeds
+        if len(finite := np.flatnonzero(np.isfinite(seed)))
+        and not (np.isfinite(seed[-1]) or is_sparse(seed))
+    ]
+    if ends:
+        at, heights = np.transpose(ends)
+        ax.scatter(at, heights, color=colour, marker="x", zorder=3, clip_on=False)
+    return bool(ends)
+
+
+def _layers(ax: "Axes", one: Series) -> None:
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import ListedColormap, Normalize
+    from matplotlib.ticker import MaxNLocator
+
+    colours = shades(one.layers)
+    middle = over_runs(np.nanmedian, one.values)
+    for i, colour in enumerate(colours):
+        curve(ax, one.steps, middle[:, i], f"layer {i}", colour).set_linewidth(1)
+    scale = ScalarMappable(Normalize(-0.5, one.layers - 0.5), ListedColormap(colours))
+    ticks = MaxNLocator(8, integer=True, min_n_ticks=1)
+    ax.figure.colorbar(scale, ax=ax, label="layer", ticks=ticks, pad=0.02)
+
+    # Neighbouring shades look alike, so a layer far from all the others is named.
+    sizes = np.log(np.where(middle > 0, middle, np.nan)).T
+    distances = np.nan_to_num(abs(sizes - over_runs(np.nanmedian, sizes)))
+    means = distances.mean(axis=1)
+    if one.layers > 2 and means.max() > max(2 * np.sort(means)[-2], np.log(1.5)):
+        odd = means.argmax()
+        ax.lines[odd].set_linewidth(2)
+        ax.set_title(f"{ax.get_title()}\nlayer {odd} stands out", size="medium")
+
+
+def _legend(
+    figure: "Figure", colours: dict[str, Colour], seeds: dict[str, int], has_end: bool
+) -> None:
+    from matplotlib.artist import Artist
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+
+    entries: list[tuple[Artist, str]] = [
+        (Line2D([], [], color=colour), run) for run, colour in colours.items() if run
+    ]
+    if counts := sorted({seeds[run] for run in colours} - {1}):
+        number = f"{counts[0]} " if len(counts) == 1 else ""
+        entries.append((Patch(color="0.5", alpha=0.3, linewidth=0), f"range of {number}seeds"))
+    if has_end:
+        entries.append((Line2D([], [], color="0.3", marker="x", linestyle=""), "last finite value"))
+    if not entries:
+        return
+    handles, labels = zip(*entries)
+    width, height = figure.get_size_inches()
+    fitting = max(1, int(width / (0.7 + 0.08 * max(map(len, labels)))))
+    rows = math.ceil(len(entries) / fitting)
+    figure.set_size_inches(width, height + 0.22 * (rows - 1))
+    columns = math.ceil(len(entries) / rows)
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
