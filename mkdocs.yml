@@ -13,16 +13,20 @@ nav:
   - Training with optx: index.md
   - Moving from Optax or torch: migrating.md
   - Choosing an optimizer: choosing.md
+  - Tuning a run: tuning.md
+  - Fine-tuning layer by layer: layers.md
+  - Recipes: recipes.md
   - Muon and SOAP: matrices.md
+  - Averaging: averaging.md
   - Low precision: precision.md
   - Fitting a model in memory: memory.md
-  - Averaging: averaging.md
   - Long runs: long-runs.md
   - Devices: devices.md
   - A native loop on a CPU: fused.md
   - Checkpoints: checkpoints.md
-  - Performance: performance.md
   - Troubleshooting: troubleshooting.md
+  - Performance: performance.md
+  - Experiments: experiments.md
   - Architecture: architecture.md
   - API reference: api.md
 exclude_docs: "*.py"
