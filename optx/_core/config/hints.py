@@ -17,7 +17,7 @@ _KEYWORDS = {
         "every_k_schedule": "every=",
         "use_grad_mean": "mean=",
         "should_skip_update_fn": "skip_nonfinite(accumulate(...)), or skip_spikes in the same way",
-        "accumulator_dtype": "nothing: the sum is float32 or wider",
+        "accumulator_dtype": 'state_dtype="bfloat16", or nothing for a float32 sum',
     },
     "lookahead": {"fast_optimizer": "inner="},
 }
