@@ -73,7 +73,8 @@ def history(
 
     Args:
         log: A list with the `optx.metrics` of each step and any entries of your own; or one dict
-            of arrays, as `lax.scan` stacks them.
+            of arrays, as `lax.scan` stacks them. An array of another length than the counts is
+            numbered from 1, so give a rare metric NaN at the other steps.
         keys: What to draw: full keys, endings such as `"grad_norm"`, or globs such as
             `"*/attention/*/update_norm"`. By default everything but the counters. Of more than
             five, the update and parameter norms are left out; of more than ten, or with layers,

@@ -32,10 +32,8 @@ def shades(count: int, name: str = "viridis") -> list[Colour]:
     """Colours in order, without the end of the map that is too pale to see."""
     from matplotlib import colormaps
 
-    return [
-        colormaps[name](place)
-        for place in np.linspace(0, 0.9 if name == "viridis" else 0.65, count)
-    ]
+    end = 0.9 if name == "viridis" else 0.65
+    return [colormaps[name](place) for place in np.linspace(0, end, count)]
 
 
 def is_sparse(values: np.ndarray) -> bool:
@@ -59,3 +57,12 @@ def over_runs(reduce: Callable[..., np.ndarray], values: np.ndarray) -> np.ndarr
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
         return reduce(np.where(np.isfinite(values), values, np.nan), axis=0)
+
+
+def odd_one(curves: np.ndarray) -> int | None:
+    """The row that is much further from the median, as a ratio, than any other."""
+    sizes = np.log(np.where(curves > 0, curves, np.nan))
+    distances = np.nan_to_num(abs(sizes - over_runs(np.nanmedian, sizes)), posinf=0).mean(axis=1)
+    if len(curves) > 2 and distances.max() > max(2 * np.sort(distances)[-2], np.log(1.5)):
+        return int(distances.argmax())
+    return None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from optx._plot.canvas import over_runs
-from optx._plot.keys import distinct_parts, in_counting_order, metric
+from optx._plot.keys import distinct_parts, in_counting_order, metric, short
 from optx._plot.logs import Series
 from optx._plot.scales import view_of
 
@@ -22,12 +22,14 @@ def inches_for(series: Mapping[str, Series]) -> float:
     return min(2.5 + _ROW_INCHES * sum(one.layers for one in series.values()), 24)
 
 
-def heat_map(ax: "Axes", series: Mapping[str, Series], skipped: np.ndarray) -> list[str]:
+def heat_map(
+    ax: "Axes", series: Mapping[str, Series], skipped: np.ndarray, run: str = ""
+) -> list[str]:
     """Draws the median of the runs, and returns the names of the rows for `label_rows`."""
     keys = sorted(series, key=lambda key: (metric(key), in_counting_order(key)))
     steps = np.unique(np.concatenate([one.steps for one in series.values()]))
     blocks, labels = [], []
-    for key, label in zip(keys, distinct_parts(keys)):
+    for key, label in zip(keys, distinct_parts(list(map(short, keys)))):
         one = series[key]
         block = np.zeros((len(steps), one.layers))
         values = over_runs(np.nanmedian, one.values) if one.runs > 1 else one.values[0]
@@ -52,7 +54,8 @@ def heat_map(ax: "Axes", series: Mapping[str, Series], skipped: np.ndarray) -> l
         cells, norm="log", vmin=low, vmax=high, extent=extent, aspect="auto", interpolation="none"
     )
     metrics = ", ".join(dict.fromkeys(map(metric, keys)))
-    ax.figure.colorbar(image, ax=ax, location="top", label=metrics, extend="both", pad=0.01)
+    title = f"{run}: {metrics}" if run else metrics
+    ax.figure.colorbar(image, ax=ax, location="top", label=title, extend="both", pad=0.01)
     if any(one.is_stacked for one in series.values()):
         for end in np.cumsum([len(block) for block in blocks[:-1]]):
             ax.hlines(end - 0.5, left, right, "white", linewidth=1)

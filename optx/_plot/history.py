@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optx._plot.canvas import MOST_LINES, Colour, axes, curve, shades
+from optx._plot.canvas import MOST_LINES, Colour, axes, curve, odd_one, shades
 from optx._plot.heat_map import heat_map, inches_for, label_rows
 from optx._plot.keys import is_counter, is_recorded, matching, metric, short, unknown
 from optx._plot.logs import Log, Series
@@ -61,21 +61,21 @@ def _lines(series: dict[str, Series], skipped: np.ndarray, ax: "Axes | None") ->
     ax = axes(ax, (8.5, 4.8) if count > _FEW - 1 else None)
     legend: list[tuple[Artist, str]] = []
     stacks = [key for key, one in series.items() if one.is_stacked]
+    plain = [key for key in series if key not in stacks]
     for i, (key, one) in enumerate(series.items()):
         if one.is_stacked:
             hue = "viridis" if is_alone else _HUES[stacks.index(key) % len(_HUES)]
-            name = (
-                "layer {}"
-                if is_alone
-                else short(key).replace("{", "{{").replace("}", "}}") + "[{}]"
-            )
-            legend += _family(ax, one.steps, one.values[0].T, name, shades(one.layers, hue))
+            names = [f"layer {n}" if is_alone else f"{short(key)}[{n}]" for n in range(one.layers)]
+            legend += _family(ax, one.steps, one.values[0].T, names, shades(one.layers, hue))
         elif is_alone and one.runs > 1:
             colours = shades(one.runs) if one.runs > MOST_LINES else [None] * one.runs
-            legend += _family(ax, one.steps, one.values[..., 0], "run {}", colours)
+            names = [f"run {n}" for n in range(one.runs)]
+            legend += _family(ax, one.steps, one.values[..., 0], names, colours)
         else:
-            style = "--" if stacks else _STYLES[i // MOST_LINES % len(_STYLES)]
-            line = curve(ax, one.steps, one.values[0, :, 0], key, None, style)
+            style, colour = _STYLES[i // MOST_LINES % len(_STYLES)], None
+            if stacks:  # the layers have the colours
+                style, colour = _STYLES[plain.index(key) % len(_STYLES)], "k"
+            line = curve(ax, one.steps, one.values[0, :, 0], key, colour, style)
             for run in one.values[1:, :, 0]:
                 curve(ax, one.steps, run, f"_{key}", None, style).set_color(line.get_color())
             legend.append((line, short(key)))
@@ -93,21 +93,28 @@ def _lines(series: dict[str, Series], skipped: np.ndarray, ax: "Axes | None") ->
     if view.is_cut and (limits := view.limits(bool(is_log))):
         ax.set_ylim(limits)
     metrics = set(map(metric, series))
-    ylabel = (
-        short(*series) if is_alone and stacks else metrics.pop() if len(metrics) == 1 else "value"
-    )
-    ax.set(xlabel="step", ylabel=ylabel)
+    ax.set(xlabel="step", ylabel=metrics.pop() if len(metrics) == 1 else "value")
+    if is_alone and stacks:
+        ax.set_ylabel(short(*stacks))  # the legend names only the layers
     _legend(ax, legend)
     return ax
 
 
 def _family(
-    ax: "Axes", steps: np.ndarray, rows: np.ndarray, name: str, colours: Sequence[Colour | None]
+    ax: "Axes",
+    steps: np.ndarray,
+    rows: np.ndarray,
+    names: list[str],
+    colours: Sequence[Colour | None],
 ) -> list[tuple["Artist", str]]:
     """A line for each row. Of many in graded colours, the legend needs only some."""
-    lines = [curve(ax, steps, row, name.format(i), colours[i]) for i, row in enumerate(rows)]
-    named = np.linspace(0, len(rows) - 1, len(rows) if len(rows) <= MOST_LINES else _FEW)
-    return [(lines[i], name.format(i)) for i in named.round().astype(int)]
+    lines = [curve(ax, steps, *own) for own in zip(rows, names, colours)]
+    spread = np.linspace(0, len(rows) - 1, len(rows) if len(rows) <= MOST_LINES else _FEW)
+    named = set(spread.round().astype(int))
+    if len(rows) > _FEW and (odd := odd_one(rows)) is not None:
+        lines[odd].set_linewidth(2.5)
+        named.add(odd)
+    return [(lines[i], names[i]) for i in sorted(named)]
 
 
 def _legend(ax: "Axes", entries: list[tuple["Artist", str]]) -> None:

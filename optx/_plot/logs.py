@@ -66,8 +66,12 @@ def read(caller: str, log: object) -> Log:
             f"{caller} must be a list with a dict for each step, or a dict of arrays such as "
             f'{{"loss": losses}}, got {type(log).__name__}.'
         )
+    # A matrix in each entry, such as an image, is no metric.
+    columns = {key: column for key, column in columns.items() if column.values.ndim <= 3}
     if not columns:
-        raise ValueError(f"{caller} is empty. Append optx.metrics(state) after each step.")
+        raise ValueError(
+            f"{caller} is empty or has no numbers. Append optx.metrics(state) after each step."
+        )
 
     # In a dict of arrays, one of another length than the counters cannot be placed by them.
     counters = {key: column for key, column in columns.items() if is_counter(key)}
@@ -102,10 +106,16 @@ def _steps(columns: dict[str, _Column]) -> np.ndarray:
 def _skipped(series: dict[str, Series]) -> np.ndarray:
     steps = [np.empty(0)]
     for key, one in series.items():
-        if metric(key) == "skipped":
-            steps.append(one.steps[(one.values > 0).any(axis=(0, 2))])
-        elif metric(key) == "total_skipped":  # tells of the skips between two entries too
-            steps.append(one.steps[1:][(np.diff(one.values, axis=1) > 0).any(axis=(0, 2))])
+        if metric(key) != "skipped":
+            continue
+        is_skipped = one.values > 0
+        # The total also tells of a skip between two entries, and is not fooled by a flag that
+        # stays up for a whole window of `accumulate`.
+        total = series.get(key.removesuffix("skipped") + "total_skipped")
+        if total is not None and total.values.shape == one.values.shape:
+            change = np.diff(total.values, axis=1)
+            is_skipped[:, 1:] = np.where(change < 0, is_skipped[:, 1:], change > 0)
+        steps.append(one.steps[is_skipped.any(axis=(0, 2))])
     return np.unique(np.concatenate(steps))
 
 
@@ -126,16 +136,15 @@ def _numbers(value: object) -> np.ndarray | None:
         return None
 
 
-def _stacked(caller: str, key: str, values: Mapping[int, object]) -> _Column | None:
-    """The values that are numbers, with the entries as the first axis."""
+def _stacked(values: Mapping[int, object]) -> _Column | None:
+    """The values that are numbers, with the entries as the first axis, if they have one shape."""
     arrays = {i: array for i, value in values.items() if (array := _numbers(value)) is not None}
     if not arrays:
         return None
     try:  # a placeholder such as NaN may stand for a whole vector
         return _Column(np.array(list(arrays)), np.stack(np.broadcast_arrays(*arrays.values())))
     except ValueError:
-        shapes = sorted({array.shape for array in arrays.values()})
-        raise ValueError(f"{caller} has {key!r} in several shapes: {shapes}.") from None
+        return None
 
 
 def _from_entries(caller: str, log: Sequence[Mapping[str, object] | None]) -> dict[str, _Column]:
@@ -143,7 +152,7 @@ def _from_entries(caller: str, log: Sequence[Mapping[str, object] | None]) -> di
     for i, entry in enumerate(log):
         for key, value in _flat(entry or {}):
             by_key.setdefault(key, {})[i] = value
-    stacks = {key: _stacked(caller, key, values) for key, values in by_key.items()}
+    stacks = {key: _stacked(values) for key, values in by_key.items()}
     columns = {key: column for key, column in stacks.items() if column is not None}
     shapes = {key: column.values.shape[1:] for key, column in columns.items()}
 
@@ -155,7 +164,7 @@ def _from_entries(caller: str, log: Sequence[Mapping[str, object] | None]) -> di
         own = [shape for key, shape in shapes.items() if not is_recorded(key)]
         runs = least[:1] if len(least) > 1 or least in own else ()
     else:
-        runs = min(filter(None, shapes.values()), key=len, default=())[:1]
+        runs = next((shape for shape in shapes.values() if len(shape) == 1), ())
     if len(runs) > 1:
         raise _too_many_axes(caller, runs)
     return {
@@ -173,13 +182,14 @@ def _from_arrays(caller: str, log: Mapping[str, object]) -> dict[str, _Column]:
         if (array := _numbers(value)) is not None:
             arrays[key] = np.atleast_1d(array)
         elif isinstance(value, Sequence | np.ndarray) and np.iterable(value):  # a list with gaps
-            column = _stacked(caller, key, dict(enumerate(value)))
+            column = _stacked(dict(enumerate(value)))
             if column is not None:
                 columns[key] = _Column(column.entries, column.values[None])
     lead, order = _leading_axes(caller, arrays) if arrays else ((), "")
     for key, array in arrays.items():
         if len(lead) < 2 or array.shape[:2] != lead:
             has_runs = order == "runs" and array.ndim > 1 and len(array) == lead[0]
+            has_runs |= array.ndim > 1 and array.shape[1:2] == lead != array.shape[:1]
             values = array if has_runs else array[None]
         elif order == "epochs":
             values = array.reshape(1, -1, *array.shape[2:])
@@ -212,10 +222,12 @@ def _leading_axes(caller: str, arrays: dict[str, np.ndarray]) -> tuple[tuple[int
     if len(tables[0]) > 2 and tables[0] in own:
         raise _too_many_axes(caller, tables[0])
     rows, columns = lead = tables[0][:2]
-    if len(tables[0]) > 2 or (columns in lines and rows not in lines):
+    if len(tables[0]) > 2 or (columns in lines and (rows not in lines or lead in own)):
         return lead, "runs"
     if rows in lines and rows > 1:
         return (rows,), "steps"
+    if lead in own and 1 < columns <= 10 and rows > 4 * columns:
+        return lead, "steps"  # far likelier a few runs of many steps than the reverse
     # Norms alone could be (runs, steps) or (steps, layers). The steps are the longer axis.
     is_runs = lead in own or len(tables[-1]) > 2 or rows < columns
     return (lead, "runs") if is_runs else ((rows,), "steps")

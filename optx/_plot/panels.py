@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from optx._plot.canvas import MOST_LINES, Colour, curve, is_sparse, new_figure, over_runs, shades
+from optx._plot.canvas import (
+    MOST_LINES,
+    Colour,
+    curve,
+    is_sparse,
+    new_figure,
+    odd_one,
+    over_runs,
+    shades,
+)
 from optx._plot.heat_map import heat_map, inches_for, label_rows
 from optx._plot.keys import is_counter, is_recorded, matching, metric, short, unknown
 from optx._plot.logs import Log, Series
@@ -20,6 +29,7 @@ if TYPE_CHECKING:
 _WIDTH, _HEIGHT = 4.2, 3.1  # of a panel, in inches
 _MOST_NORMS = 6  # that get a panel each, before they share a heat map
 _MOST_PANELS = 36
+_COMMON = ("learning_rate", "grad_norm")  # the same metric, whichever link reports it
 
 
 class _Curves(NamedTuple):
@@ -43,36 +53,34 @@ def draw_panels(logs: Mapping[str, Log], names: Sequence[str], x: str | None) ->
         raise ValueError(
             f"plot.panels: that would be {len(panels)} panels. Name at most {_MOST_PANELS} metrics."
         )
-    columns = 2 if len(panels) == 4 else min(len(panels), 3)
-    heights = [
-        max(
-            inches_for(p.series) if isinstance(p, _Map) else _HEIGHT
-            for p in panels[i : i + columns]
-        )
-        for i in range(0, len(panels), columns)
-    ]
-    figure = new_figure((max(columns * _WIDTH, 6), max(sum(heights) + 0.4, 4)))
-    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    figure, axes = _layout(panels)
     cycle: list[Colour] = [f"C{i}" for i in range(len(logs))]
     colours = dict(zip(logs, cycle if len(logs) <= MOST_LINES else shades(len(logs))))
-    # Made before any colour bar, so that `figure.axes` begins with the panels.
-    axes = [figure.add_subplot(grid[i]) for i in range(len(panels))]
 
     rows, in_legend, has_end = [], set(), False
     for ax, panel in zip(axes, panels):
         if isinstance(panel, _Map):
-            rows.append((ax, heat_map(ax, panel.series, logs[panel.run].skipped)))
-            ax.set_ylabel(panel.run)
+            rows.append((ax, heat_map(ax, panel.series, logs[panel.run].skipped, panel.run)))
             continue
         series = {
             run: _against(logs[run].series[key], across[run]) for run, key in panel.keys.items()
         }
-        _frame(ax, panel, series, x)
+        # The layers of one metric have the same axis in the panels of all runs.
+        is_stacked = any(one.is_stacked for one in series.values())
+        peers = [
+            (key, log.series[key].values)
+            for key in panel.keys.values()
+            for log in logs.values()
+            if is_stacked and key in log.series
+        ]
+        _frame(
+            ax, panel, view_of(peers or [(panel.keys[r], s.values) for r, s in series.items()]), x
+        )
         for run, one in series.items():
             if one.is_stacked:
                 _layers(ax, one)
             else:
-                _median(ax, one.steps, one.values[..., 0], run, colours[run])
+                _median(ax, one.steps, one.values[..., 0], run or panel.title, colours[run])
                 has_end |= _mark_ends(ax, one.steps, one.values[..., 0], colours[run])
                 in_legend.add(run)
     curves = [ax for ax, panel in zip(axes, panels) if isinstance(panel, _Curves)]
@@ -82,6 +90,29 @@ def draw_panels(logs: Mapping[str, Log], names: Sequence[str], x: str | None) ->
     for ax, labels in rows:
         label_rows(ax, labels)
     return figure
+
+
+def _layout(panels: list[_Curves | _Map]) -> tuple["Figure", list["Axes"]]:
+    """A grid, in which heat maps keep to their own rows, since they may be much taller."""
+    columns = 2 if len(panels) == 4 else 3
+    rows: list[list[_Curves | _Map]] = []
+    for panel in panels:
+        if not rows or len(rows[-1]) == columns or type(rows[-1][0]) is not type(panel):
+            rows.append([])
+        rows[-1].append(panel)
+    columns = max(map(len, rows))
+    heights = [
+        max(inches_for(panel.series) - 1 if isinstance(panel, _Map) else _HEIGHT for panel in row)
+        for row in rows
+    ]
+    figure = new_figure((max(columns * _WIDTH, 6), max(sum(heights) + 0.4, 4)))
+    grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
+    # All are made before any colour bar, so that `figure.axes` begins with the panels.
+    return figure, [
+        figure.add_subplot(grid[i, :] if len(row) == 1 and isinstance(panel, _Map) else grid[i, j])
+        for i, row in enumerate(rows)
+        for j, panel in enumerate(row)
+    ]
 
 
 def _pick(log: Log, name: str) -> list[str]:
@@ -135,7 +166,8 @@ def _default(logs: Mapping[str, Log], x: str | None) -> list[_Curves | _Map]:
         recorded = [key for key in keys if is_recorded(key)]
         for key in sorted(keys, key=lambda key: "/" in key):
             if not is_recorded(key):
-                groups.setdefault(metric(key), {}).setdefault(run, []).append(key)
+                name = metric(key) if metric(key) in _COMMON else key
+                groups.setdefault(name, {}).setdefault(run, []).append(key)
         if recorded:
             norms[run] = matching(recorded, "grad_norm") or recorded
     panels = [p for name, picked in groups.items() for p in _panels_of(logs, name, picked, x)]
@@ -172,8 +204,7 @@ def _panels_of(
     return panels
 
 
-def _frame(ax: "Axes", panel: _Curves, series: dict[str, Series], x: str | None) -> None:
-    view = view_of((panel.keys[run], one.values) for run, one in series.items())
+def _frame(ax: "Axes", panel: _Curves, view: View, x: str | None) -> None:
     # A schedule is known by its shape on a linear axis, unless most of it would lie flat there.
     is_schedule = all(metric(key) == "learning_rate" for key in panel.keys.values())
     is_log = view.spans_decades and not (
@@ -239,11 +270,7 @@ def _layers(ax: "Axes", one: Series) -> None:
     ax.figure.colorbar(scale, ax=ax, label="layer", ticks=ticks, pad=0.02)
 
     # Neighbouring shades look alike, so a layer far from all the others is named.
-    sizes = np.log(np.where(middle > 0, middle, np.nan)).T
-    distances = np.nan_to_num(abs(sizes - over_runs(np.nanmedian, sizes)))
-    means = distances.mean(axis=1)
-    if one.layers > 2 and means.max() > max(2 * np.sort(means)[-2], np.log(1.5)):
-        odd = means.argmax()
+    if (odd := odd_one(middle.T)) is not None:
         ax.lines[odd].set_linewidth(2)
         ax.set_title(f"{ax.get_title()}\nlayer {odd} stands out", size="medium")
 
@@ -268,7 +295,8 @@ def _legend(
     handles, labels = zip(*entries)
     width, height = figure.get_size_inches()
     fitting = max(1, int(width / (0.7 + 0.08 * max(map(len, labels)))))
-    rows = math.ceil(len(entries) / fitting)
+    is_one_row = sum(0.7 + 0.08 * len(label) for label in labels) <= width
+    rows = 1 if is_one_row else math.ceil(len(entries) / fitting)
     figure.set_size_inches(width, height + 0.22 * (rows - 1))
     columns = math.ceil(len(entries) / rows)
     figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from optx._plot.keys import is_counter, metric
 
-_ABSURD = 1e20
+_ABSURD = 1e20  # no metric of a run that still trains is this large
 _DECADES = 30  # the ratio of the largest to the smallest from which an axis is logarithmic
 
 
@@ -58,7 +58,7 @@ def _ceiling(key: str, curve: np.ndarray) -> float | None:
         return None
     start, middle, peak = sizes[0], np.median(sizes), sizes.max()
     if start > _ABSURD:
-        return _ABSURD
+        return _ceiling(key, curve[abs(curve) <= _ABSURD]) or _ABSURD
     if "loss" in metric(key).lower() and (curve > 0).all():
         # A loss should fall. One that settles higher, as a penalty may, has not diverged.
         return 3 * start if peak > (20 if middle < 3 * start else 1e3) * start else None

@@ -35,25 +35,30 @@ def _calls(counts: np.ndarray, skips: np.ndarray) -> np.ndarray:
     if len(count) < 2:
         return count + skips
     # A count outside a guard includes the skipped steps already. One inside does not.
-    if any(np.array_equal(other + skips, count) for other in counts) or (
-        _unevenness(count + skips) > _unevenness(count)
-    ):
+    if any(np.array_equal(other + skips, count) for other in counts):
         skips = np.zeros_like(skips)
     gaps = np.diff(count + skips)
-    if (gaps < 0).any():  # a new state in the same log goes on from where the old one ended
-        gaps[gaps < 0] = np.median(gaps[gaps > 0]) if (gaps > 0).any() else 1
-    calls = count[0] + skips[0] + np.concatenate([[0], np.cumsum(gaps)])
-    if (gaps > 0).all() or np.diff(count).max() > 1:
-        return calls
+    if gaps.min() == 0 and np.diff(count).max() <= 1:
+        return _while_waiting(count, skips)
+    if _unevenness(count + skips) > _unevenness(count):
+        gaps, skips = np.diff(count), np.zeros_like(skips)
+    # A new state in the same log goes on from where the old one ended.
+    gaps[gaps < 0] = np.median(gaps[gaps > 0]) if (gaps > 0).any() else 1
+    return count[0] + skips[0] + np.concatenate([[0], np.cumsum(gaps)])
 
-    # The count waits, as inside `accumulate`, so the entries themselves are the calls.
+
+def _while_waiting(count: np.ndarray, skips: np.ndarray) -> np.ndarray:
+    """The calls, where the count moves only once in a window of them, as inside `accumulate`."""
+    with_skips = np.diff(np.flatnonzero(np.diff(count + skips)))
+    if np.ptp(skips) and len(set(with_skips)) == 1:  # the guard skips whole windows
+        count, skips = count + skips, np.zeros_like(skips)
     position = np.arange(len(count))
     moves = np.flatnonzero(np.diff(count) > 0) + 1
     waits = np.diff(moves)
     window = np.median(waits) if len(waits) else 1
     if not skips.any() and (waits != window).sum() > len(waits) / 4:
         return np.linspace(count[0], count[-1], len(count))  # only some calls were logged
-    if count[0] <= 1:
+    if count[0] == 0 or (count[0] == 1 and window == 1):
         return position + 1.0
     first = moves[0] if window > 1 else 0
     return window * count[first] + skips[first] + position - first
