@@ -18,7 +18,7 @@ from optx._core.backend.base import (
     to_three_scales,
 )
 from optx._core.backend.dispatch import joint_norm
-from optx._core.backend.sharding import on_device, sum_over_shards
+from optx._core.backend.sharding import cast_like, on_device, sum_over_shards
 from optx._core.config.arguments import AxisName, Tree
 from optx._core.numerics.dtypes import cast, scalar_dtype, standard_promotion, widen
 from optx._core.tree.leaves import Leaves, is_trainable
@@ -66,10 +66,12 @@ def branchless_norm(x: Array) -> Norm:
     return _norm([x], None, one_pass_norm)
 
 
-def norms_by_layer(stacks: Leaves, layers: int) -> Array:
+def norms_by_layer(stacks: Leaves, like: Array) -> Array:
     """The joint norm of some arrays at each index of their first axis."""
-    arrays = [x for x in stacks if x is not None]
-    return jax.vmap(lambda xs: _norm(xs, None, one_pass_norm).value, axis_size=layers)(arrays)
+    norms = jax.vmap(lambda xs: _norm(xs, None, one_pass_norm).value, axis_size=len(like))
+    # One by one at first, since `vmap` refuses arrays that are sharded differently on that axis.
+    each = [cast_like(norms([x]), like) for x in stacks if x is not None]
+    return each[0] if len(each) == 1 else norms(each)
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -19,8 +19,8 @@ from optx._core.config.arguments import (
     StateDtype,
     Whole,
 )
-from optx._core.numerics.arithmetic import decayed, rms, sqrt, square
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm
+from optx._core.numerics.arithmetic import decayed, norm, rms, sqrt, square
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm, trained_size
 from optx._rules.quotients import over
 
 
@@ -106,8 +106,8 @@ class adafactor(Rule):
             u = over(g, sqrt(slots.update_moment("nu", square(g) + h.eps, h.b)), h.eps)
         size: Any = 1 if h.learning_rate is None else h.learning_rate
         if h.clipping_threshold is not None:
-            size /= jnp.maximum(1, rms(u) / h.clipping_threshold)
+            size /= jnp.maximum(1, rms(norm(u), trained_size(g, h)) / h.clipping_threshold)
         if h.multiply_by_parameter_scale:
-            size *= jnp.maximum(rms(p, param_norm(h)), 1e-3)
+            size *= jnp.maximum(rms(param_norm(h), trained_size(g, h)), 1e-3)
         step = size * u if h.momentum is None else slots.update_moment("mu", size * u, h.momentum)
         return -decayed(step, p, h.weight_decay_rate, h.weight_decay_mask)

@@ -7,8 +7,8 @@ from jax import Array
 
 from optx._core.config.arguments import Bound, Schedule, check_schedule
 from optx._core.norm import branchless_norm
-from optx._core.numerics.arithmetic import safe_divide
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._core.numerics.arithmetic import rms, safe_divide
+from optx._core.rule import Hyper, InitialSlots, Rule, Slots, trained_size
 
 
 class scale_by_schedule(Rule):
@@ -49,8 +49,7 @@ class clip_by_block_rms(Rule):
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         norm = branchless_norm(g)  # of gradients whose squares overflow, too
-        count = jnp.maximum(jnp.asarray(g.size, norm.scaled.dtype), 1)
-        size = norm._replace(scaled=norm.scaled / jnp.sqrt(count)).value
+        size = norm._replace(scaled=rms(norm.scaled, trained_size(g, h))).value
         within = size <= h.threshold
         return g * safe_divide(jnp.where(within, 1, h.threshold), jnp.where(within, 1, size), 1)
 

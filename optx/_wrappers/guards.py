@@ -43,8 +43,10 @@ def skip_unless(
     return end.replace(**{k: getattr(flow, k) for k in _COUNTS}), inner
 
 
-def _all_finite(guard: Wrapper, flow: Flow, axis_name: AxisName) -> tuple[Flow, Array]:
-    flow, norm = watched_norm(guard, flow)
+def _all_finite(
+    guard: Wrapper, flow: Flow, inner: State, axis_name: AxisName
+) -> tuple[Flow, Array]:
+    flow, norm = watched_norm(guard, flow, inner)
     finite = jnp.isfinite(norm.scaled) & has_valid_weight(guard, flow)
     if axis_name is None:
         return flow, finite
@@ -90,7 +92,7 @@ class skip_nonfinite(Wrapper):
         return vary_like(state, params, self.axis_name)
 
     def _run(self, flow: Flow, state: GuardState) -> tuple[Flow, GuardState]:
-        flow, finite = _all_finite(self, flow, self.axis_name)
+        flow, finite = _all_finite(self, flow, state.inner, self.axis_name)
         flow, inner = skip_unless(
             finite, self, flow, lambda flow: self._inside.run(flow, state.inner)
         )
@@ -157,7 +159,7 @@ class loss_scale(Wrapper):
         def run_unscaled(flow: Flow) -> tuple[Flow, State]:
             return self._inside.run(flow.scaled(lambda g: times(g, inverse)), state.inner)
 
-        flow, finite = _all_finite(self, flow, self.axis_name)
+        flow, finite = _all_finite(self, flow, state.inner, self.axis_name)
         flow, inner = skip_unless(finite, self, flow, run_unscaled)
         skips = tally(finite, state)
         return flow, LossScaleState(*self._adapt(state, finite), *skips, inner)

@@ -21,6 +21,7 @@ from optx._core.link import Link, Sequential
 from optx._core.numerics.counters import at_step, counter, safe_increment
 from optx._core.numerics.dtypes import cast, scalar_dtype
 from optx._core.order import Trait
+from optx._core.records import State
 from optx._core.state import NOT_PINNED, InjectState
 from optx._core.transformation import GradientTransformation
 from optx._core.tree.by_path import by_path
@@ -180,7 +181,8 @@ class Injected(Link):
             inner=self._build(values).init(layout, params),
         )
 
-    def _run(self, flow: Flow, state: InjectState) -> tuple[Flow, InjectState]:
+    def _values(self, flow: Flow, state: InjectState) -> tuple[dict[str, Array], Array | None]:
+        """This step's hyperparameters, and the rate as it would be if it were not pinned."""
         if state.hyperparams.keys() != self._injected.keys():
             raise ValueError(
                 f"{self._name}: state.hyperparams must have the keys {sorted(self._injected)}, "
@@ -196,6 +198,10 @@ class Injected(Link):
         if callable(self._injected.get(RATE)):
             own_rate = values[RATE]
             values[RATE] = jnp.where(state.pinned_rate < 0, own_rate, state.pinned_rate)
+        return values, own_rate
+
+    def _run(self, flow: Flow, state: InjectState) -> tuple[Flow, InjectState]:
+        (values, own_rate), states = self._values(flow, state), state.hyperparams_states
         states = {name: self._injected[name].update(x, **flow.extra) for name, x in states.items()}
         flow, inner = self._build(values).run(flow, state.inner)
         steps = safe_increment(state.steps)
@@ -221,6 +227,11 @@ class Injected(Link):
 
     def _parts(self) -> dict[str | None, Sequential]:
         return {None: self._inside}
+
+    def _parts_at(
+        self, flow: Flow, state: InjectState
+    ) -> dict[str | None, tuple[Sequential, State]]:
+        return {None: (self._build(self._values(flow, state)[0]), state.inner)}
 
 
 def _is_hyperparameter(name: str, value: Any) -> bool:

@@ -145,7 +145,7 @@ class record_norms(Wrapper):
             cut = [place for place, i in enumerate(own) if i in flow.in_parts]
             if old.grad_norm.ndim:
                 columns = ([xs[i] for i in own] for xs in (start.updates, updates, params))
-                new = Norms(*(norms_by_layer(x, len(old.grad_norm)) for x in columns))
+                new = Norms(*(norms_by_layer(x, old.grad_norm) for x in columns))
             else:
                 new = Norms(
                     start.restricted(_picked(own, len(params))).norm().value,

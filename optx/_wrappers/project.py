@@ -42,7 +42,7 @@ class project(Link):
     Args:
         function: From parameters to parameters, such as one of Optax's projections. It sees float32
             or wider arrays, and `None` for leaves that do not train or are in another group. A leaf
-            whose gradient is `None` stays as it is.
+            whose gradient is `None` stays as it is. So does a frozen part, which it sees as zeros.
 
     Examples:
         >>> tx = optx.chain(optx.sgd(1.0), optx.project(lambda p: jnp.maximum(p, 0)))
@@ -61,7 +61,8 @@ class project(Link):
         projection = functools.partial(
             self._project, flow.layout, present(flow.params), present(moved)
         )
-        targets = map_leaves(cast_like, projection(combine(flow.params, moved)), moved)
+        given = flow.zero_frozen(combine(flow.params, moved))  # so that no norm counts them
+        targets = map_leaves(cast_like, projection(given), moved)
         end = flow.moved_to(targets)
         return end.replace(projections=(*end.projections, projection)), state
 

@@ -122,7 +122,7 @@ class skip_spikes(Wrapper):
                 f"a window of {history.values.shape[-1]} and {history.values.ndim} signal(s). "
                 + REINITIALISE
             )
-        flow, norm = watched_norm(self, flow, self.axis_name)
+        flow, norm = watched_norm(self, flow, state.inner, self.axis_name)
         is_finite = jnp.isfinite(norm.scaled) & self._on_all_devices(has_valid_weight(self, flow))
         signals = [_Signal(norm.value, self._on_any_device(flow.has_data), _LEAST_NOISE)]
         if value := self._value(flow, dtype):

@@ -163,3 +163,67 @@ def test_an_array_is_part_of_the_value():
     assert tx == optx.scale(np.ones((3, 1))) != optx.scale(factors)
     with pytest.raises(ValueError, match="finite"):
         optx.scale(np.array([1, np.nan]))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        optx.adafactor(0.1, min_dim_size_to_factor=4, clipping_threshold=0.8),
+        optx.chain(optx.clip_by_block_rms(0.5), optx.sgd(0.1)),
+    ],
+)
+def test_frozen_layers_count_in_no_mean(rule):
+    params, grads = random_tree(shapes=(3, 4, 5)), gradients(2, shapes=(3, 4, 5))
+    whole = train(optx.chain(optx.freeze(LOWER[:, None, None]), rule), params, grads)[0]
+    assert_close(whole[2:], train(rule, params[2:], [g[2:] for g in grads])[0])
+
+
+def test_a_layer_that_froze_late_leaves_prodigy_its_estimate():
+    rule, grads = optx.prodigy(1.0, estim_lr0=0.1), jnp.ones((3, 5))
+    stacked = optx.chain(optx.freeze(LOWER[:, None]), rule)
+    whole = optx.chain(optx.freeze(False), rule)
+    start = train(whole, grads, [grads] * 3)
+    found = train(stacked, start[0], [grads] * 9, state=start[1])[0]
+    start = train(whole, [*grads], [[*grads]] * 3)
+    expected = train(whole, start[0], [[None, None, grads[2]]] * 9, state=start[1])[0]
+    assert_close([*found], expected)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("window", [lambda tx: tx, lambda tx: optx.accumulate(tx, 2)])
+@pytest.mark.parametrize("rounding", [optx.kahan, optx.master_weights])
+def test_no_projection_moves_or_counts_a_frozen_layer(rounding, window, view):
+    frozen = optx.freeze(lambda _: jnp.asarray(LOWER)[:, None] | False)
+    inner = optx.chain(frozen, ADAMW, optx.project(optax.projections.projection_l2_ball))
+    params = jnp.full((3, 5), 2, jnp.bfloat16)
+    new = train(rounding(window(inner)), params, [-params] * 2, view)[0]
+    assert_same_bits(new[:2], params[:2])
+    assert optx.global_norm(new[2]) == pytest.approx(1, 0.02)
+
+
+@pytest.mark.parametrize(
+    "around", [optx.skip_nonfinite, lambda tx: optx.accumulate(tx, lambda _: 1, noise_scale=True)]
+)
+def test_layers_thaw_on_an_injected_schedule(around):
+    def make(frozen):
+        return optx.chain(optx.freeze(jnp.arange(4) < frozen), optx.sgd(1.0))
+
+    tx = around(optx.inject_hyperparams(make)(lambda step: 3 - step))
+    assert train(tx, jnp.zeros(4), [jnp.ones(4)] * 3)[0].tolist() == [0, -1, -2, -3]
+
+
+def test_a_group_of_stacks_that_are_sharded_differently():
+    tx = optx.record_norms(optx.sgd(0.5), "all", stacked=True)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        params = jax.device_put([jnp.ones((4, 2))] * 2, [jax.P("x"), jax.P(None, "x")])
+        state = jax.jit(tx.step)(params, params, tx.init(params))[1]
+    assert_close(optx.metrics(state)["record_norms/all/grad_norm"], np.full(4, 2.0))
+
+
+def test_a_frozen_layer_does_not_catch_up_with_its_master_copy():
+    inner = optx.master_weights(optx.sgd(1.0))
+    params = random_tree(shapes=(3, 200)).astype(jnp.bfloat16)
+    grads, view = gradients(2, shapes=(3, 200)), VIEWS[1]
+    before, state = train(optx.chain(optx.freeze(False), inner), params, grads, view)
+    after = train(optx.chain(optx.freeze(LOWER[:, None]), inner), before, grads, view, state)[0]
+    assert_same_bits(after[:2], before[:2])

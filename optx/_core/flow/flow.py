@@ -122,8 +122,7 @@ class Flow:
 
         columns = {name: column(name) for name in _COLUMNS}
         projections = tuple(dict.fromkeys(self.projections + part.projections))
-        frozen = self.frozen + self._not_yet_frozen(part.frozen)
-        return self.replace(**columns, projections=projections, frozen=frozen)
+        return self.replace(**columns, projections=projections).with_frozen(part.frozen)
 
     def scalar(self, link: str, keyword: str) -> Any:
         """The real number or flag that the caller passed as `keyword`, or None."""
@@ -138,14 +137,16 @@ class Flow:
 
     def freezing(self, parts: Iterable[FrozenPart]) -> "Flow":
         """This flow, in which no link moves these parts any more."""
-        new = self._not_yet_frozen(parts)
-        return self.replace(frozen=self.frozen + new).keeping_frozen() if new else self
+        flow = self.with_frozen(parts)
+        return flow.keeping_frozen() if len(flow.frozen) > len(self.frozen) else self
 
-    def _not_yet_frozen(self, parts: Iterable[FrozenPart]) -> tuple[FrozenPart, ...]:
+    def with_frozen(self, parts: Iterable[FrozenPart]) -> "Flow":
+        """The same, for parts whose updates are zero already."""
+
         def is_new(part: FrozenPart) -> bool:
             return not any(x.link is part.link and x.leaf == part.leaf for x in self.frozen)
 
-        return tuple(filter(is_new, parts))
+        return self.replace(frozen=(*self.frozen, *filter(is_new, parts)))
 
     def keeping_frozen(self) -> "Flow":
         """This flow without what a link may have done to the frozen parts."""
@@ -164,10 +165,13 @@ class Flow:
             leaves[i] = None if leaves[i] is None else _zero_unless(~mask, leaves[i])
         return leaves
 
-    def stepping(self, index: int) -> Array | None:
-        """If only a part of a leaf takes this step, a mask of it with as many axes as the leaf."""
+    def stepping(self, index: int, *, rows: bool = True) -> Array | None:
+        """If only a part of a leaf takes this step, a mask of it with as many axes as the leaf.
+
+        Without `rows`, that is all that is not frozen, whichever rows a `Rows` names.
+        """
         masks = [~mask for _, i, mask in self.frozen if i == index]
-        masks += [self.active[index]] if index in self.active else []
+        masks += [self.active[index]] if rows and index in self.active else []
         if not masks:
             return None
         return functools.reduce(
@@ -229,7 +233,10 @@ class Flow:
     def projected(self, params: Leaves) -> Leaves:
         """`params`, taken back into the set of every `project` so far."""
         for project in self.projections:
-            params = combine(params, map_leaves(cast_like, project(params), params))
+            allowed = map_leaves(cast_like, project(self.zero_frozen(params)), params)
+            for _, i, mask in self.frozen:
+                allowed[i] = None if allowed[i] is None else jnp.where(mask, params[i], allowed[i])
+            params = combine(params, allowed)
         return params
 
     def new_params(self) -> Leaves:

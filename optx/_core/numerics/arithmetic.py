@@ -44,9 +44,8 @@ def norm(x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     return sqrt(jnp.sum(square(x), axis, keepdims=axis is not None))
 
 
-def rms(x: Array, its_norm: Array | None = None) -> Array:
-    size = norm(x) if its_norm is None else its_norm
-    return size / jnp.sqrt(jnp.maximum(jnp.asarray(x.size, size.dtype), 1))
+def rms(its_norm: Array, count: ArrayLike) -> Array:
+    return its_norm / jnp.sqrt(jnp.maximum(jnp.asarray(count, its_norm.dtype), 1))
 
 
 def by_parts(function: Callable[..., Array], *arrays: Array) -> Array:

@@ -15,8 +15,8 @@ _Static: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 class Hyper(types.SimpleNamespace):
     """The type of the `h` that a `Rule`'s methods get: its arguments, as attributes.
 
-    Each schedule is at its current value, each mask is this leaf's `True` or `False`, and `h.t`
-    counts steps from 1.
+    Each schedule is at its current value, and `h.t` counts steps from 1. Each mask is this leaf's
+    `True` or `False`; `mask` and `weight_decay_mask` may also be arrays that broadcast to it.
 
     Examples:
         >>> class descent(optx.Rule):

@@ -268,6 +268,10 @@ class Rule(RuleHooks, Link):
     def _sums(self, flow: Flow, leaves: dict[int, Leaf]) -> dict[str, Array]:
         totals: dict[str, Array] = {}
         for i, leaf in leaves.items():
+            if (active := flow.stepping(i, rows=False)) is not None:
+                # What a part had gathered before it was frozen no longer fades, so must not count.
+                zeros = jax.tree.map(jnp.zeros_like, leaf.stored)
+                leaf = replace(leaf, stored=kept_unless(active, leaf.stored, zeros))
             for name, x in (self._call(kernels.sum_leaf, flow, i, leaf) or {}).items():
                 totals[name] = totals.get(name, 0.0) + x
         return totals
@@ -420,6 +424,11 @@ def _leaves(
     flow: Flow, rows: dict[int, Stored], hypers: dict[int, Hyper], key: Array | None
 ) -> dict[int, Leaf]:
     keys, params = _keys(key, flow), flow.zero_frozen(flow.params)  # so that no norm counts them
+    hypers = hypers | {
+        i: extended(hypers[i], {"_unfrozen": flow.stepping(i, rows=False)})
+        for _, i, _ in flow.frozen
+        if i in rows
+    }
     return {
         i: Leaf(flow.updates[i], params[i], row, hypers[i], keys[i], flow.is_guarded)
         for i, row in rows.items()
