@@ -267,6 +267,12 @@ def test_the_default_with_a_few_leaves_is_readable(ax, is_own_figure):
     assert legend_is_clear_of(ax, ax.get_legend())
 
 
+def test_the_legend_names_norms_briefly_and_keeps_the_callers_lines(ax):
+    ax.plot([1, 2], label="mine")
+    optx.plot.history(norms_of_a_run(2, 5), "grad_norm", ax=ax)
+    assert [text.get_text() for text in ax.get_legend().texts] == ["mine", "0", "1"]
+
+
 def test_a_heat_map_spans_the_logged_steps():
     log = norms_of_a_run(12, 20) | {"sgd/count": np.arange(10, 201, 10)}
     assert optx.plot.history(log).images[0].get_extent()[:2] == [5, 205]

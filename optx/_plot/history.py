@@ -8,7 +8,15 @@ import numpy as np
 
 from optx._plot.canvas import MOST_LINES, Colour, axes, curve, odd_one, shades
 from optx._plot.heat_map import heat_map, inches_for, label_rows
-from optx._plot.keys import is_counter, is_recorded, matching, metric, short, unknown
+from optx._plot.keys import (
+    distinct_parts,
+    is_counter,
+    is_recorded,
+    matching,
+    metric,
+    short,
+    unknown,
+)
 from optx._plot.logs import Log, Series
 from optx._plot.scales import view_of
 
@@ -62,10 +70,13 @@ def _lines(series: dict[str, Series], skipped: np.ndarray, ax: "Axes | None") ->
     legend: list[tuple[Artist, str]] = []
     stacks = [key for key, one in series.items() if one.is_stacked]
     plain = [key for key in series if key not in stacks]
+    labels = {key: short(key) for key in series}
+    if len(series) > 1 and all(map(is_recorded, series)):
+        labels = dict(zip(series, distinct_parts(list(labels.values()))))
     for i, (key, one) in enumerate(series.items()):
         if one.is_stacked:
             hue = "viridis" if is_alone else _HUES[stacks.index(key) % len(_HUES)]
-            names = [f"layer {n}" if is_alone else f"{short(key)}[{n}]" for n in range(one.layers)]
+            names = [f"layer {n}" if is_alone else f"{labels[key]}[{n}]" for n in range(one.layers)]
             legend += _family(ax, one.steps, one.values[0].T, names, shades(one.layers, hue))
         elif is_alone and one.runs > 1:
             colours = shades(one.runs) if one.runs > MOST_LINES else [None] * one.runs
@@ -78,7 +89,7 @@ def _lines(series: dict[str, Series], skipped: np.ndarray, ax: "Axes | None") ->
             line = curve(ax, one.steps, one.values[0, :, 0], key, colour, style)
             for run in one.values[1:, :, 0]:
                 curve(ax, one.steps, run, f"_{key}", None, style).set_color(line.get_color())
-            legend.append((line, short(key)))
+            legend.append((line, labels[key]))
     if len(skipped):
         across = ax.get_xaxis_transform()
         marks = ax.vlines(
@@ -121,12 +132,12 @@ def _legend(ax: "Axes", entries: list[tuple["Artist", str]]) -> None:
     if not entries:
         return
     if len(entries) < _FEW:
-        ax.legend()  # which also names what the caller drew on these axes before
+        handles, labels = ax.get_legend_handles_labels()  # with what the caller drew before
+        ax.legend(handles, [dict(entries).get(*own) for own in zip(handles, labels)])
         return
-    handles, labels = zip(*entries)
     legend = ax.legend(
-        handles,
-        labels,
+        [handle for handle, _ in entries],
+        [label for _, label in entries],
         loc="upper left",
         bbox_to_anchor=(1.01, 1),
         borderaxespad=0,
