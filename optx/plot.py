@@ -103,7 +103,8 @@ def panels(
     A log with a leading axis of seeds, as from `vmap`, is drawn as their median, in a band from
     the least to the greatest. To see the settings of a sweep apart, give each a log of its own.
     A run that diverges leaves the axes, and a cross marks its last finite value. An axis whose
-    values span decades is logarithmic.
+    values span decades is logarithmic. It leaves out a schedule's last plunge to zero, and the
+    title names any layers that stay at zero.
 
     A norm from `record_norms(..., stacked=...)` gets a line for each layer, in a panel for each
     run. If one name picks more than six norms, they become a heat map for each run.

@@ -396,6 +396,53 @@ def test_a_noise_scale_shows_between_its_gaps():
     optx.plot.panels({"accumulate/noise_scale": [np.nan] * 3}).canvas.draw()
 
 
+COSINE = np.cos(np.linspace(0, np.pi / 2, 1000, endpoint=False)) ** 2
+
+
+@pytest.mark.parametrize("key", ["adamw/learning_rate", "record_norms/w/update_norm"])
+def test_a_log_axis_leaves_out_the_tail_of_a_cosine(key):
+    (ax,) = optx.plot.panels({peak: {key: peak * COSINE} for peak in (1.0, 0.1, 0.01)}).axes
+    assert ax.get_yscale() == "log" and 1e-5 < ax.get_ylim()[0] < 1e-3
+    ax = optx.plot.history({f"a/{key}": COSINE, f"b/{key}": 0.01 * COSINE})
+    assert ax.get_yscale() == "log" and 1e-5 < ax.get_ylim()[0] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("key", "values"), [("loss", COSINE), ("learning_rate", np.geomspace(1e-7, 1, 100))]
+)
+def test_a_log_axis_holds_a_falling_loss_and_a_range_test(key, values):
+    (ax,) = optx.plot.panels({key: values}).axes
+    assert ax.get_yscale() == "log" and ax.get_ylim()[0] < values.min()
+
+
+@pytest.mark.parametrize(
+    ("frozen", "words"),
+    [
+        ([0], "layer 0"),
+        ([0, 1], "layers 0, 1"),
+        ([0, 1, 2, 3], "layers 0 to 3"),
+        ([0, 1, 2, 5], "4 layers"),
+    ],
+)
+def test_frozen_layers_are_named_and_do_not_flatten_a_sweep(frozen, words):
+    key, norms = "record_norms/w/update_norm", np.ones((20, 6))
+    norms[:, frozen] = 0
+    runs = {rate: {"loss": np.ones(20), key: rate * norms} for rate in (0.001, 1.0)}
+    for ax in optx.plot.panels(runs, key).axes[:2]:
+        assert ax.get_yscale() == "log" and ax.get_title().endswith(f"\n{words} at zero")
+
+
+def test_the_start_of_an_update_that_diverges_is_not_taken_for_a_tail():
+    (ax,) = optx.plot.panels({"update_norm": np.r_[1, 10, 100, np.full(97, 1e12)]}).axes
+    assert ax.get_ylim()[0] < 1 < 100 < ax.get_ylim()[1] < 1e12
+
+
+def test_a_heat_map_explains_its_grey_cells_and_counts_whole_steps():
+    log = {f"record_norms/{i}/update_norm": np.full(5, float(i)) for i in range(12)}
+    ax = optx.plot.history(log)
+    assert "grey is zero" in ax.get_xlabel() and not (ax.get_xticks() % 1).any()
+
+
 LOG = {"loss": [1, 2], "a/rate": [1, 2], "b/rate": [3, 4]}
 
 

@@ -62,7 +62,9 @@ def heat_map(
     if len(skipped):
         top = ax.get_xaxis_transform()
         ax.plot(skipped, np.ones(len(skipped)), "v", color="tab:red", transform=top, clip_on=False)
-    ax.set(xlabel="step", facecolor="0.8")
+    note = " (grey is zero or not finite)" if np.ma.is_masked(cells) else ""
+    ax.set(xlabel=f"step{note}", facecolor="0.8")
+    ax.locator_params(axis="x", integer=True)
     return labels
 
 

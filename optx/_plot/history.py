@@ -101,7 +101,7 @@ def _lines(series: dict[str, Series], skipped: np.ndarray, ax: "Axes | None") ->
     is_log = (len(series) > 1 or bool(stacks)) and (view.values >= 0).all() and view.values.any()
     if is_log:
         ax.set_yscale("log", nonpositive="mask")
-    if view.is_cut and (limits := view.limits(bool(is_log))):
+    if (view.is_cut or (is_log and view.has_tails)) and (limits := view.limits(bool(is_log))):
         ax.set_ylim(limits)
     metrics = set(map(metric, series))
     ax.set(xlabel="step", ylabel=metrics.pop() if len(metrics) == 1 else "value")

@@ -273,6 +273,18 @@ def _layers(ax: "Axes", one: Series) -> None:
     if (odd := odd_one(middle.T)) is not None:
         ax.lines[odd].set_linewidth(2)
         ax.set_title(f"{ax.get_title()}\nlayer {odd} stands out", size="medium")
+    # A logarithmic axis has no place for a frozen layer's line.
+    if ax.get_yscale() == "log" and len(still := np.flatnonzero((middle == 0).all(axis=0))):
+        ax.set_title(f"{ax.get_title()}\n{_name_layers(still)} at zero", size="medium")
+
+
+def _name_layers(layers: np.ndarray) -> str:
+    if len(layers) == 1:
+        return f"layer {layers[0]}"
+    if len(layers) <= 3:
+        return f"layers {', '.join(map(str, layers))}"
+    is_range = (np.diff(layers) == 1).all()
+    return f"layers {layers[0]} to {layers[-1]}" if is_range else f"{len(layers)} layers"
 
 
 def _legend(

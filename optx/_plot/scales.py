@@ -9,22 +9,29 @@ from optx._plot.keys import is_counter, metric
 
 _ABSURD = 1e20  # no metric of a run that still trains is this large
 _DECADES = 30  # the ratio of the largest to the smallest from which an axis is logarithmic
+_SCHEDULED = ("learning_rate", "update_norm")  # which a schedule takes to zero at either end
 
 
 class View(NamedTuple):
     values: np.ndarray  # those that the axis should hold
     is_cut: bool  # whether finite values were left out
+    floor: float = 0  # a logarithmic axis leaves out the tails of schedules below this
+    idle: int = 0  # how many of the values are norms of zero, as of a frozen layer
 
     @property
     def spans_decades(self) -> bool:
-        """A stray zero, as at the start of a warm-up, is no reason for a linear axis."""
+        """Neither a frozen layer nor a stray zero, as in a warm-up, calls for a linear axis."""
         positive = self.values[self.values > 0]
-        if len(positive) <= 0.9 * len(self.values) or (self.values < 0).any():
+        if len(positive) <= 0.9 * (len(self.values) - self.idle) or (self.values < 0).any():
             return False
         return bool(positive.max() > _DECADES * positive.min())
 
+    @property
+    def has_tails(self) -> bool:
+        return bool(((self.values > 0) & (self.values < self.floor)).any())
+
     def limits(self, is_log: bool) -> tuple[float, float] | None:
-        values = np.log(self.values[self.values > 0]) if is_log else self.values
+        values = np.log(self.values[self.values > 0].clip(self.floor)) if is_log else self.values
         if not len(values):
             return None
         margin = 0.05 * (np.ptp(values) or abs(values[0]) or 1)
@@ -36,19 +43,32 @@ class View(NamedTuple):
 def view_of(metrics: Iterable[tuple[str, np.ndarray]]) -> View:
     """What to show of some metrics, each with values of shape (runs, entries, layers)."""
     calm, wild, total = [np.empty(0)], [], 0
+    floors, idle = [], 0
     for key, values in metrics:
         for curve in values.swapaxes(1, 2).reshape(-1, values.shape[1]):
             curve = curve[np.isfinite(curve)]
             total += len(curve)
+            if key.endswith("_norm"):
+                idle += int((curve == 0).sum())
             ceiling = _ceiling(key, curve)
             if ceiling is None:
                 calm.append(curve)
             else:
-                wild.append(curve[abs(curve) <= ceiling])
+                curve = curve[abs(curve) <= ceiling]
+                wild.append(curve)
+            if len(positive := curve[curve > 0]):
+                floors.append(_floor(key, positive))
     # A run may be far gone by its first entry, which only the others can tell.
     top = 100 * abs(np.concatenate(calm)).max(initial=0) or _ABSURD
     shown = np.concatenate(calm + [curve[abs(curve) <= top] for curve in wild])
-    return View(shown, len(shown) < total)
+    return View(shown, len(shown) < total, min(floors, default=0), idle)
+
+
+def _floor(key: str, positive: np.ndarray) -> float:
+    """The least value worth seeing. A cosine plunges below it; an exponential decay does not."""
+    if metric(key) not in _SCHEDULED:
+        return float(positive.min())
+    return float(max(positive.min(), np.quantile(positive, 0.1) / 3))
 
 
 def _ceiling(key: str, curve: np.ndarray) -> float | None:
