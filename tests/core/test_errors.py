@@ -157,6 +157,7 @@ def test_a_link_that_needs_the_parameters(tx):
         ({"layer": True, "other": False}, "entry 'other'"),
         (PARAMS, "one concrete True or False"),
         (optx.by_path({"layer/bias": False}, True), "matches no leaf.*'layer/b'"),
+        (optx.by_path({"layer": False}, True), r"write 'layer/\*' for everything under 'layer'"),
     ],
 )
 def test_a_mask_that_does_not_fit(mask, message):

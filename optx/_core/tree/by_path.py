@@ -52,10 +52,12 @@ class by_path(Config):
         for pattern in self.rules:
             matches = [path for path in (*paths, *holes) if fnmatch.fnmatchcase(path, pattern)]
             if not matches and not pattern.startswith(absent):
+                is_branch = any(path.startswith(f"{pattern}/") for path in paths)
+                branch = pattern if is_branch else "encoder"
                 raise ValueError(
                     f"by_path: {pattern!r} matches no leaf. The nearest paths are "
                     f"{nearest(pattern, layout.paths)}. A glob must match a whole path: "
-                    "write 'encoder/*' for everything under 'encoder'."
+                    f"write '{branch}/*' for everything under '{branch}'."
                 )
             if all(path in winners for path in matches):
                 self._warn_if_overruled(pattern, [winners[path] for path in matches])
