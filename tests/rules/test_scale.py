@@ -34,7 +34,7 @@ def test_a_factor_may_be_traced_and_none_is_one():
     "make, message",
     [
         (lambda: optx.scale({"layers": 1.0, "head": np.nan}), "step_size.*head"),
-        (lambda: optx.scale({"layers": 1.0, "head": np.ones(3)}), "step_size.*head"),
+        (lambda: optx.scale({"layers": 1.0, "head": np.ones(7)}), "head.*does not broadcast"),
         (lambda: optx.scale({"layers": 1.0, "head": lambda step: 1.0}), "head.*schedule"),
         (lambda: optx.scale({"layers": 1.0}), "scale: .*no entry for .head"),
         (lambda: optx.scale(optx.by_path({"head": "fast"}, 1.0)), "step_size.*head"),
