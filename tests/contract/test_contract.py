@@ -99,7 +99,6 @@ def test_shares_no_buffer_and_can_be_donated(tx, expected):
     agree(carry, expected)
 
 
-@pytest.mark.catalog(cheap=True)
 @pytest.mark.parametrize("view", VIEWS)
 def test_types_are_fixed_by_init_under_strict_promotion(tx, view):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
@@ -125,7 +124,6 @@ def test_bfloat16_follows_float32(tx):
     assert_close(narrow, wide, rtol=0.03, atol=0.03)
 
 
-@pytest.mark.catalog(cheap=True)
 def test_leaves_that_do_not_train_come_back_untouched(tx):
     others = {"int": jnp.array(10), "flag": jnp.array(True), "key": jax.random.key(0), "f": len}
     params = random_tree() | others | {"none": None, "skipped": jnp.ones(4), "zero": jnp.ones(4)}
@@ -145,6 +143,7 @@ def test_leaves_that_do_not_train_come_back_untouched(tx):
         assert types(new_state) == types(state)
 
 
+@pytest.mark.quick("adamw", "muon", "skip_nonfinite")
 def test_vmap_and_grad_over_a_hyperparameter(make, tx, expected):
     def outcome(x, scale):
         grads = jax.tree.map(lambda g: scale * g, stack(gradients(STEPS)))

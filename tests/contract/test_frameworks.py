@@ -129,6 +129,7 @@ def test_a_state_made_on_each_device_can_be_a_scans_carry(tx):
     assert types(jax.eval_shape(run, params)) == types(params)
 
 
+@pytest.mark.quick("guard-accumulate-master", "muon")
 def test_vmap_over_an_explicit_mesh(tx):
     params, mesh = stack([random_tree()] * 4), mesh_of(AxisType.Explicit)
     for spec in [P("data"), P(None, "data")]:

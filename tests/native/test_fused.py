@@ -48,6 +48,7 @@ def assert_agree(ours, theirs, rtol=1e-4, atol=1e-5):
         np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol, atol)
 
 
+@pytest.mark.quick("adamw", "guard-accumulate-master", "muon", "skip_nonfinite")
 @pytest.mark.catalog(where=lambda tx: not isinstance(tx, optx.fused))
 def test_the_catalogue(entry, tx):
     grads = gradients(6, shapes=SHAPES)

@@ -38,6 +38,7 @@ MUON = optx.muon(0.05, muon_weight_dimension_numbers=STACKED, normalize_neurons=
 BATCHES = [TOKENS, TOKENS[::-1], (TOKENS + 1) % 7]
 
 
+@pytest.mark.quick("kahan-accumulate-scale", "partition", "prodigy", "skip_nonfinite")
 @pytest.mark.filterwarnings("ignore:muon")
 def test_the_catalogue(tx):
     extra = {"weight": 2.0} if "weighted=True" in repr(tx) else {}
@@ -288,6 +289,7 @@ def test_under_shard_map():
     )
 
 
+@pytest.mark.full  # test_rows.py differentiates a step that is cut into parts too
 def test_under_vmap_scan_and_grad():
     def final_loss(make, rate):
         tx = optx.chain(optx.clip_by_global_norm(0.1), optx.adam(rate, eps=1e-3))

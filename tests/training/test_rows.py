@@ -65,6 +65,7 @@ def test_against_torch(name, view):
     assert_close(trained(view, ours, table, grads)[0], weight.detach().numpy(), 1e-4)
 
 
+@pytest.mark.quick("adamw", "adafactor", "int8-state", "skip_nonfinite")
 def test_the_catalogue(entry, tx):
     """With every row named it is the dense step, and with some, `jit` changes nothing."""
     params = random_tree(shapes={"w": (LENGTH, 3), "b": (3,)})
