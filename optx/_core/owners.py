@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 
 from optx._core.config.arguments import Tree
-from optx._core.records import DECLARATIONS, Declaration, param_paths, records_with_paths
+from optx._core.records import DECLARATIONS, param_paths, records_with_paths
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
 from optx._core.tree.paths import Path, flatten_with_paths
@@ -32,13 +32,9 @@ def bookkeeping(state: Tree) -> set[Path]:
         (*root, field, *path)
         for root, node in records_with_paths(state)
         for field, value in node._asdict().items()
-        if field not in _tree_fields(DECLARATIONS[type(node)])
+        if field not in DECLARATIONS[type(node)].fields
         for path, _ in flatten_with_paths(value)
     }
-
-
-def _tree_fields(declared: Declaration) -> set[str | None]:
-    return {*declared.trees, declared.slots, declared.inner, declared.groups}
 
 
 def _guess(

@@ -54,6 +54,10 @@ class Declaration:
     inner: str | None = None  # a state
     groups: str | None = None  # a dict from label to state
 
+    @property
+    def fields(self) -> set[str | None]:
+        return {*self.trees, self.slots, self.inner, self.groups}
+
 
 DECLARATIONS: dict[type, Declaration] = {}
 

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from optx._core.config.arguments import Tree
+from optx._core.numerics.dtypes import cast
 from optx._core.records import EvalWeights, Rank, Record, State, record
 from optx._core.storage.slots import decode_tree
 
@@ -18,8 +20,8 @@ NOT_PINNED = -1.0
 
 
 @jax.jit  # run eagerly, the 0 would be sent to the device, which a transfer guard forbids
-def _rate_in_force(last_used: Array, pinned: Array) -> Array:
-    return jnp.where(pinned < 0, last_used, pinned)
+def rate_in_force(rate: ArrayLike, pinned: Array) -> Array:
+    return jnp.where(pinned < 0, cast(rate, pinned.dtype), pinned)
 
 
 @record(slots="slots")
@@ -34,7 +36,7 @@ class RuleState(NamedTuple):
     def metrics(self) -> dict[str, Array]:
         if self.pinned_rate is None or self.learning_rate is None:
             return {"count": self.steps}
-        rate = _rate_in_force(self.learning_rate, self.pinned_rate)
+        rate = rate_in_force(self.learning_rate, self.pinned_rate)
         return {"count": self.steps, "learning_rate": rate}
 
     def __getattr__(self, name: str) -> Tree:

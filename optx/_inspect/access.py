@@ -48,8 +48,7 @@ def _rate_holder(state: Tree, name: str | None) -> RuleState | InjectState:
 def _metrics_of(record: Record) -> dict[str, Array]:
     if not hasattr(record, "metrics"):
         return {}
-    declared = DECLARATIONS[type(record)]
-    large = {*declared.trees, declared.slots, declared.inner, declared.groups}
+    large = DECLARATIONS[type(record)].fields
     scalars = {field: x for field, x in record._asdict().items() if field not in large}
     return unboxed(record._replace(**jax.tree.map(fetched, scalars))).metrics()
 

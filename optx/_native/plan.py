@@ -8,7 +8,15 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from optx._core.backend.dispatch import NATIVE, WAIT
 from optx._core.norm import NORM
-from optx._core.program.jaxprs import Program, flatten, is_array, name_of, type_of, without
+from optx._core.program.jaxprs import (
+    Program,
+    flatten,
+    is_array,
+    name_of,
+    passed_through,
+    type_of,
+    without,
+)
 from optx._core.program.skips import select_once
 from optx._core.program.stages import LeafFunction, Stage, split
 from optx._native.emit import Loop, NotElementwiseError, emit
@@ -62,17 +70,6 @@ class Plan:
             for old, new in zip(olds, leaf.outputs)
         )
         return self._emit(leaf, replaces)
-
-
-def passed_through(eqn: JaxprEqn) -> Pairs:
-    """For a `cond`: the results that are operands as they came, unless its branch is taken."""
-    if eqn.primitive.name != "cond":
-        return {}
-    idle = eqn.params["branches"][0].jaxpr
-    positions = {var: j for j, var in enumerate(idle.invars)}
-    return {
-        i: positions[x] for i, x in enumerate(idle.outvars) if isinstance(x, Var) and x in positions
-    }
 
 
 def _is_alike(a: Var, b: Var) -> bool:

@@ -10,11 +10,11 @@ from jax.extend.core import ClosedJaxpr, Var
 from optx._core.config.arguments import Tree
 from optx._core.flow import enter
 from optx._core.link import Link
-from optx._core.program.jaxprs import Atom, Traced, is_array
+from optx._core.program.jaxprs import Atom, Traced, is_array, passed_through
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, mask_leaves
 from optx._native import build
-from optx._native.plan import Call, Plan, passed_through
+from optx._native.plan import Call, Plan
 from optx._native.primitive import obstacle
 
 _Owners = frozenset[int]  # the positions of the leaves that an array was computed from

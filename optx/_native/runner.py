@@ -14,12 +14,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from optx._core.backend.base import far_from_one, from_three_scales
 from optx._core.norm import NORM
-from optx._core.program.jaxprs import name_of, type_of
+from optx._core.program.jaxprs import name_of, passed_through, type_of
 from optx._core.program.run import Runner, jitted_leaves
 from optx._core.program.stages import LeafFunction
 from optx._native import build
 from optx._native.emit import UnknownPrimitiveError, norm_source
-from optx._native.plan import Call, Pairs, Plan, passed_through
+from optx._native.plan import Call, Pairs, Plan
 
 # Leaves in one call. XLA's compile time grows about sixfold each time that a call's leaves double.
 _BATCH = 16

@@ -48,9 +48,13 @@ def _all_finite(
 ) -> tuple[Flow, Array]:
     flow, norm = watched_norm(guard, flow, inner)
     finite = jnp.isfinite(norm.scaled) & has_valid_weight(guard, flow)
-    if axis_name is None:
-        return flow, finite
-    return flow, sum_over_shards((~finite).astype(jnp.int32), axis_name) == 0
+    return flow, on_all_devices(finite, axis_name)
+
+
+def on_all_devices(flag: Array | bool, axis_name: AxisName) -> Array:
+    if flag is True or axis_name is None:
+        return jnp.asarray(flag)
+    return sum_over_shards((~jnp.asarray(flag)).astype(jnp.int32), axis_name) == 0
 
 
 def no_skips() -> tuple[Array, Array, Array]:

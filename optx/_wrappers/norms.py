@@ -90,11 +90,13 @@ class record_norms(Wrapper):
             group.append(i)
         return members
 
-    def _shapes(self, layout: Layout, params: Leaves) -> dict[str, tuple[int, ...]]:
+    def _shapes(
+        self, layout: Layout, params: Leaves, members: dict[str, list[int]]
+    ) -> dict[str, tuple[int, ...]]:
         """The shape of each group's norms."""
         picked = False if self.stacked is None else self.stacked
         stacked, shapes = layout.mask(picked, "record_norms: stacked", params), {}
-        for group, own in sorted(self._members(layout, params).items()):
+        for group, own in sorted(members.items()):
             found = {params[i].shape[:1] if stacked[i] else (): i for i in own}
             if scalars := [i for i in own if stacked[i] and not params[i].ndim]:
                 raise ValueError(
@@ -111,17 +113,17 @@ class record_norms(Wrapper):
         return shapes
 
     def _init(self, layout: Layout, params: Leaves) -> NormsState:
-        dtype = scalar_dtype(params)
+        dtype, members = scalar_dtype(params), self._members(layout, params)
         norms = {
             group: Norms(*(jnp.zeros(shape, dtype) for _ in Norms._fields))
-            for group, shape in self._shapes(layout, params).items()
+            for group, shape in self._shapes(layout, params, members).items()
         }
         return NormsState(vary_like(norms, params, None), self._inside.init(layout, params))
 
     def _run(self, flow: Flow, state: NormsState) -> tuple[Flow, NormsState]:
         flow.require_params(self._name)
         members = self._members(flow.layout, flow.params)
-        for group, shape in self._shapes(flow.layout, flow.params).items():
+        for group, shape in self._shapes(flow.layout, flow.params, members).items():
             if group not in state.norms or state.norms[group].grad_norm.shape != shape:
                 kind = f" of {shape[0]} layers" if shape else ""
                 raise ValueError(

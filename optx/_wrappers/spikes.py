@@ -22,7 +22,14 @@ from optx._core.records import State, record
 from optx._core.state import skip_metrics
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves, is_array, is_trainable
-from optx._wrappers.guards import GUARD, has_valid_weight, no_skips, skip_unless, tally
+from optx._wrappers.guards import (
+    GUARD,
+    has_valid_weight,
+    no_skips,
+    on_all_devices,
+    skip_unless,
+    tally,
+)
 from optx._wrappers.watching import watched_norm
 
 
@@ -123,7 +130,9 @@ class skip_spikes(Wrapper):
                 + REINITIALISE
             )
         flow, norm = watched_norm(self, flow, state.inner, self.axis_name)
-        is_finite = jnp.isfinite(norm.scaled) & self._on_all_devices(has_valid_weight(self, flow))
+        is_finite = jnp.isfinite(norm.scaled) & on_all_devices(
+            has_valid_weight(self, flow), self.axis_name
+        )
         signals = [_Signal(norm.value, self._on_any_device(flow.has_data), _LEAST_NOISE)]
         if value := self._value(flow, dtype):
             is_finite &= jnp.isfinite(value.size) | ~value.exists
@@ -153,16 +162,11 @@ class skip_spikes(Wrapper):
         spacing = float(jnp.finfo(value.dtype).eps) if is_inexact else 0.0
         # A sum is as good as a mean, since the test does not depend on the scale.
         size = sum_over_shards(cast(value, dtype), self.axis_name)
-        exists = self._on_all_devices(True if flow.has_value is None else flow.has_value)
+        exists = on_all_devices(True if flow.has_value is None else flow.has_value, self.axis_name)
         return _Signal(size, exists, max(spacing, _LEAST_NOISE))
 
-    def _on_all_devices(self, flag: Array | bool) -> Array:
-        if flag is True or self.axis_name is None:
-            return jnp.asarray(flag)
-        return sum_over_shards(cast(~jnp.asarray(flag), jnp.int32), self.axis_name) == 0
-
     def _on_any_device(self, flag: Array | None) -> Array:
-        return jnp.asarray(True) if flag is None else ~self._on_all_devices(~flag)
+        return jnp.asarray(True) if flag is None else ~on_all_devices(~flag, self.axis_name)
 
 
 # The least deviation, as a share of the mean. Without one, rounding would be a spike in a signal

@@ -25,7 +25,7 @@ from optx._core.backend.dispatch import cond
 from optx._core.backend.sharding import cast_like, is_explicit, shard_like
 from optx._core.config.arguments import AxisName, Tree, is_traced
 from optx._core.norm import norm_of
-from optx._core.numerics.arithmetic import difference, no_update
+from optx._core.numerics.arithmetic import difference, no_update, zero_unless
 from optx._core.numerics.dtypes import is_narrow, largest, widen
 from optx._core.program.jaxprs import is_staging
 from optx._core.storage.arrays import narrowed
@@ -162,7 +162,7 @@ class Flow:
     def zero_frozen(self, leaves: Leaves) -> Leaves:
         leaves = list(leaves)
         for _, i, mask in self.frozen:
-            leaves[i] = None if leaves[i] is None else _zero_unless(~mask, leaves[i])
+            leaves[i] = None if leaves[i] is None else zero_unless(~mask, leaves[i])
         return leaves
 
     def stepping(self, index: int, *, rows: bool = True) -> Array | None:
@@ -310,7 +310,7 @@ class Flow:
         return end.unguarded().replace(gate=self.gate), result
 
     def zero_unless(self, condition: Array) -> "Flow":
-        return self.scaled(functools.partial(_zero_unless, condition))
+        return self.scaled(functools.partial(zero_unless, condition))
 
     def unguarded(self) -> "Flow":
         """This flow outside its guard, so with no updates on a skipped step."""
@@ -368,9 +368,3 @@ def _add_in_range(param: Array, update: Array) -> Array:
 def _update_in_range(param: Array, update: Array) -> Array:
     is_in_range = shard_like(_is_in_range(param, update, add(param, update)), update)
     return jnp.where(is_in_range, update, no_update(update))
-
-
-@jax.jit
-def _zero_unless(condition: Array, grad: Array) -> Array:
-    # Widened first: XLA drops casts on a GPU, so only the wide value is the one that was checked.
-    return jnp.where(condition, widen(grad), no_update(widen(grad)))

@@ -83,8 +83,9 @@ def no_update(update: Array) -> Array:
 
 
 @jax.jit
-def where_active(mask: Array, update: Array) -> Array:
-    return jnp.where(mask, update, no_update(update))
+def zero_unless(condition: Array, update: Array) -> Array:
+    # Widened first: XLA drops casts on a GPU, so only the wide value is the one that was checked.
+    return jnp.where(condition, widen(update), no_update(widen(update)))
 
 
 @jax.jit

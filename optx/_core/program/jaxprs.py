@@ -176,6 +176,20 @@ def without(program: Program, eqns: list[JaxprEqn]) -> Program:
     return program._replace(eqns=kept, outputs=[*map(current, program.outputs)])
 
 
+def passed_through(eqn: JaxprEqn) -> dict[int, int]:
+    """For a `cond`: the results that are operands as they came, unless its branch is taken.
+
+    It maps their positions to those of the operands, which are counted after the index.
+    """
+    if eqn.primitive.name != "cond":
+        return {}
+    idle = eqn.params["branches"][0].jaxpr
+    positions = {var: j for j, var in enumerate(idle.invars)}
+    return {
+        i: positions[x] for i, x in enumerate(idle.outvars) if isinstance(x, Var) and x in positions
+    }
+
+
 def unordered(eqn: JaxprEqn) -> JaxprEqn:
     """A print or a debug callback without its token, which JAX cannot lower beside host memory."""
     if name_of(eqn) == "debug_callback":

@@ -18,7 +18,7 @@ import collections
 from jax.extend.core import JaxprEqn, Var
 
 from optx._core.backend.base import HOLD
-from optx._core.program.jaxprs import Atom, Program, is_array, name_of
+from optx._core.program.jaxprs import Atom, Program, is_array, name_of, passed_through
 
 SELECT = "select"
 # Operations whose result is true only if every operand is.
@@ -57,13 +57,8 @@ class _Selects:
             self._position.update(dict.fromkeys(eqn.outvars, position))
             if name_of(eqn) == HOLD:
                 self._place(eqn, position)
-            elif name_of(eqn) == "cond":
-                index, *operands = eqn.invars
-                idle = eqn.params["branches"][0].jaxpr
-                passed = dict(zip(idle.invars, operands))
-                for result, source in zip(eqn.outvars, idle.outvars):
-                    if isinstance(source, Var) and source in passed:
-                        self._otherwise[result] = index, passed[source]
+            for i, j in passed_through(eqn).items():
+                self._otherwise[eqn.outvars[i]] = eqn.invars[0], eqn.invars[1 + j]
 
     def current(self, atom: Atom) -> Atom:
         while isinstance(atom, Var) and atom in self._replaced:

@@ -4,10 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from optx._core.config.arguments import Within
 from optx._core.config.base import check_in
@@ -15,7 +14,7 @@ from optx._core.numerics.counters import at_step
 from optx._core.numerics.dtypes import cast
 from optx._core.rule.hooks import RuleHooks
 from optx._core.rule.hyper import Hyper, extended
-from optx._core.state import RuleState
+from optx._core.state import RuleState, rate_in_force
 from optx._core.tree.layout import Layout
 from optx._core.tree.leaves import Leaves
 from optx._core.tree.paths import show
@@ -53,14 +52,9 @@ def shared_values(
         if callable(value) or (isinstance(value, Array) and value.dtype.kind != "i"):
             value = at_step(f"{rule.__name__}: {name}", value, state.steps, dtype)
         if name == "learning_rate" and state.pinned_rate is not None:
-            value = _unless_pinned(value, state.pinned_rate)
+            value = rate_in_force(value, state.pinned_rate)
         setattr(h, name, tuple(value) if isinstance(value, list) else value)
     return h
-
-
-@jax.jit
-def _unless_pinned(rate: ArrayLike, pinned: Array) -> Array:
-    return jnp.where(pinned < 0, cast(rate, pinned.dtype), pinned)
 
 
 def as_inputs(rule: type[RuleHooks], h: Hyper, dtype: DTypeLike) -> None:

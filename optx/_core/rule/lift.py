@@ -28,7 +28,7 @@ from optx._core.flow import REINITIALISE, Flow, params_needed
 from optx._core.flow.sparse import is_row_wise, rows_refused
 from optx._core.flow.stale import warn_if_stale
 from optx._core.link import Link
-from optx._core.numerics.arithmetic import is_zero, where_active
+from optx._core.numerics.arithmetic import is_zero, zero_unless
 from optx._core.numerics.counters import counter, next_age, safe_increment
 from optx._core.numerics.dtypes import is_narrow, scalar_dtype
 from optx._core.numerics.rounding import fold
@@ -226,7 +226,7 @@ class Rule(RuleHooks, Link):
         updates, rows = self._apply(flow, leaves, h, is_rounded)
         for i in leaves:
             if (active := flow.stepping(i)) is not None:
-                updates[i] = where_active(active, updates[i])
+                updates[i] = zero_unless(active, updates[i])
                 if self.refresh_slots_every is None:  # else a slot may be in another basis
                     rows[i] = kept_unless(active, rows[i], before[i])
 
