@@ -14,9 +14,9 @@ import pytest
 import optx
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, types
-from tests.integration import additions, release
+from tests.integration import additions, last_of_0_1, release
 
-RELEASES = {"0.1": release, "additions": additions}
+RELEASES = {"0.1": release, "additions": additions, "last": last_of_0_1}
 PICKLES = {k: pickle.loads((x.FOLDER / "pickles.pickle").read_bytes()) for k, x in RELEASES.items()}
 SIGNATURES = {
     k: json.loads((x.FOLDER / "signatures.json").read_text()) for k, x in RELEASES.items()
@@ -48,7 +48,7 @@ def test_all_that_a_release_lists_is_saved_and_loads(version):
 
 
 def test_no_public_name_is_gone():
-    assert set(load("additions", "names")) <= release.public_objects().keys()
+    assert set(load("last", "names")) <= release.public_objects().keys()
     assert optx.multi_transform is optx.partition
     assert optx.GradientTransformationExtraArgs is optx.GradientTransformation
 
@@ -72,7 +72,11 @@ def test_a_pickled_class_or_function(version, name):
     assert load(version, f"public/{name}") is release.public_objects()[name]
 
 
-@each_saved("transformation", full={("additions", name) for name in release.TRANSFORMATIONS})
+REPEATED = {("additions", name) for name in release.TRANSFORMATIONS}
+REPEATED |= {("last", name) for name in additions.TRANSFORMATIONS}
+
+
+@each_saved("transformation", full=REPEATED)
 def test_a_pickled_transformation_and_its_state(version, name):
     old, new = load(version, f"transformation/{name}"), RELEASES[version].TRANSFORMATIONS[name]()
     assert (old, hash(old), repr(old)) == (new, hash(new), repr(new))
@@ -100,6 +104,11 @@ def test_a_pickled_state_steps_as_it_did(version, name):
     for key in ("params", "weights"):
         assert_close(actual[key]["w"], expected[key]["w"], 1e-3, 1e-4)
         assert_close(actual[key]["b"], expected[key]["b"], 2**-7, 1e-3)
+
+
+def test_pickled_rows():
+    rows = load("last", "rows")
+    assert type(rows) is optx.Rows and rows.indices.tolist() == [2, 0]
 
 
 @each_saved("on-a-mesh")
