@@ -3,26 +3,13 @@
 import typing as _typing
 
 from optx import plot
-from optx._compat.composition import multi_transform, named_chain
-from optx._compat.helpers import incremental_update, safe_increment
-from optx._compat.missing import missing_name as _missing_name
-from optx._compat.types import (
-    EmptyState,
-    GradientTransformationExtraArgs,
-    OptState,
-    Params,
-    ScalarOrSchedule,
-    Schedule,
-    Updates,
-)
+from optx._arrays.arithmetic import safe_sqrt
+from optx._arrays.norm import global_norm
+from optx._arrays.slots import Slots
+from optx._core.boundary import apply_updates
 from optx._core.chain import chain
-from optx._core.flow import apply_updates
-from optx._core.norm import global_norm
-from optx._core.numerics.arithmetic import safe_sqrt
-from optx._core.rule import Hyper, Rule, Slots
+from optx._core.rule.hyper import Hyper
 from optx._core.transformation import GradientTransformation
-from optx._core.tree.by_path import by_path
-from optx._core.tree.rows import Rows
 from optx._inspect.abstract import state_shardings
 from optx._inspect.access import (
     eval_params,
@@ -35,10 +22,22 @@ from optx._inspect.carry_over import carry_over
 from optx._inspect.post_hoc import post_hoc_ema
 from optx._inspect.set_step import set_step
 from optx._inspect.summary import summary
+from optx._optax.helpers import incremental_update, safe_increment
+from optx._optax.missing import missing_name as _missing_name
+from optx._optax.types import (
+    EmptyState,
+    GradientTransformationExtraArgs,
+    OptState,
+    Params,
+    ScalarOrSchedule,
+    Schedule,
+    Updates,
+)
 from optx._rules.adadelta import adadelta
 from optx._rules.adafactor import adafactor
 from optx._rules.adam import adam, adamw, scale_by_adam
 from optx._rules.adam_variants import adabelief, adamax, ademamix, nadam, nadamw
+from optx._rules.base import Rule
 from optx._rules.basic import (
     add_decayed_weights,
     identity,
@@ -76,9 +75,12 @@ from optx._schedules import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
-from optx._training.marks import scan_layers, take_rows
-from optx._training.step import make_step
+from optx._stored import publish as _publish
+from optx._training import make_step, scan_layers, take_rows
+from optx._trees.by_path import by_path
+from optx._trees.rows import Rows
 from optx._wrappers.accumulate import accumulate
+from optx._wrappers.aliases import multi_transform, named_chain
 from optx._wrappers.ema import ema
 from optx._wrappers.fused import fused
 from optx._wrappers.guards import loss_scale, skip_nonfinite
@@ -93,7 +95,7 @@ from optx._wrappers.precision import kahan, master_weights, stochastic_rounding
 from optx._wrappers.project import project
 from optx._wrappers.spikes import skip_spikes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EmptyState",
@@ -201,6 +203,8 @@ __all__ = [
     "warmup_stable_decay_schedule",
     "zero_nans",
 ]
+
+_publish({name: globals()[name] for name in __all__})
 
 if not _typing.TYPE_CHECKING:  # a type checker would take it to mean that every name exists
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx._config.arguments import Schedule, Tree, Whole, check_schedule
 from optx._core.chain import as_link
-from optx._core.config.arguments import Schedule, Tree, Whole, check_schedule
 from optx._core.link import Link
 from optx._plot.canvas import axes
 from optx._plot.history import draw_history

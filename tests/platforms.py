@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from optx._core.program.jaxprs import bind
+from optx._compile.jaxprs import bind
 
 PRODUCT_MANTISSA = {"cuda": 10, "tpu": 7}
 

@@ -1,1 +1,1 @@
-"""What every transformation is built from. docs/architecture.md is the map."""
+"""The everyday step: a transformation, the flow that passes through its links, and rules."""

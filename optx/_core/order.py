@@ -28,7 +28,8 @@ class Trait(enum.Flag):
     MEASURES = enum.auto()
     MOVES_IDLE = enum.auto()  # it may move a parameter whose gradient is None
     ALL_ROWS = enum.auto()  # it reads or changes every row, even of a table that got a few `Rows`
-    STEPS = enum.auto()  # it stands for its `inner`, and only decides how the whole step is run
+    TRANSPARENT = enum.auto()  # it stands for its `inner`, and only adds extensions to the step
+    SELECTS = enum.auto()  # under a guard it keeps its own trees and results, where it stores them
     FOREIGN = enum.auto()  # another library's, so it may do anything or nothing
 
 

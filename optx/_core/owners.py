@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 
-from optx._core.config.arguments import Tree
+from optx._config.arguments import Tree
 from optx._core.records import DECLARATIONS, param_paths, records_with_paths
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves
-from optx._core.tree.paths import Path, flatten_with_paths
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
+from optx._trees.paths import Path, flatten_with_paths
 
 
 def owners(state: Tree, layout: Layout, params: Leaves) -> list[int | None]:

@@ -9,7 +9,8 @@
         def metrics(self): ...         # optional: scalars for `optx.metrics`
         def eval_weights(self): ...    # optional: weights for `optx.eval_params`
 
-A record is a named tuple, which Flax and Orbax can save. The methods see no Flax boxes.
+A record is a named tuple, which Flax and Orbax can save. Checkpoints hold the names of its fields,
+and pickles its own name too, so none may change. The methods see no Flax boxes.
 """
 
 import dataclasses
@@ -20,8 +21,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 from jax import Array
 
-from optx._core.config.arguments import Tree
-from optx._core.tree.paths import Path, flatten_with_paths
+from optx._config.arguments import Tree
+from optx._stored import stored
+from optx._trees.paths import Path, flatten_with_paths
 
 R = TypeVar("R", bound=type)
 Record: TypeAlias = (
@@ -67,7 +69,7 @@ def record(**fields: Any) -> Callable[[R], R]:
 
     def declare(cls: R) -> R:
         DECLARATIONS[cls] = Declaration(**fields)
-        return cls
+        return stored(cls)
 
     return declare
 
@@ -83,6 +85,8 @@ def is_state(tree: Tree) -> bool:
 
 def nested_states(node: Record) -> dict[str | None, Any]:
     """The states inside a record: by label if they are groups, else the only one under None."""
+    if not is_record(node):  # a named chain has no record of its own
+        return {None: node}
     declared = DECLARATIONS[type(node)]
     if declared.groups is not None:
         return dict(getattr(node, declared.groups))
@@ -98,14 +102,35 @@ def param_trees(node: Record) -> dict[Path, Tree]:
     return trees
 
 
-def records_with_paths(tree: Tree, root: Path = ()) -> Iterator[tuple[Path, Record]]:
-    """Every record in `tree`, outermost first, even inside another library's state."""
-    for path, node in flatten_with_paths(tree, is_record):
-        if is_record(node):
-            path, declared = (*root, *path), DECLARATIONS[type(node)]
-            yield path, node
-            for field in filter(None, (declared.inner, declared.groups)):
-                yield from records_with_paths(getattr(node, field), (*path, field))
+def walk(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
+    """Every node of a state, outermost first, even in another library's part of it.
+
+    Of a record, only the states inside it are entered.
+    """
+    yield path, tree
+    for key, child in _inside(tree).items():
+        yield from walk(child, (*path, *key))
+
+
+def rewritten(tree: Tree, edit: Callable[[Tree, Tree], Tree]) -> Tree:
+    """`tree` with `edit(old, new)` for each node that `walk` finds. `new` has the edits inside."""
+    inside = {id(x): rewritten(x, edit) for x in _inside(tree).values()}
+    if not inside:
+        return edit(tree, tree)
+    return edit(
+        tree, jax.tree.map(lambda x: inside.get(id(x), x), tree, is_leaf=lambda x: x is not tree)
+    )
+
+
+def _inside(node: Tree) -> dict[Path, Tree]:
+    if is_record(node):
+        declared = DECLARATIONS[type(node)]
+        return {(k,): getattr(node, k) for k in (declared.inner, declared.groups) if k}
+    return {path: x for path, x in flatten_with_paths(node, lambda x: x is not node) if path}
+
+
+def records_with_paths(tree: Tree) -> Iterator[tuple[Path, Record]]:
+    return ((path, node) for path, node in walk(tree) if is_record(node))
 
 
 def param_paths(state: Tree) -> dict[Path, Path]:
@@ -117,13 +142,3 @@ def param_paths(state: Tree) -> dict[Path, Path]:
         for path, leaf in flatten_with_paths(tree)
         if leaf is not None
     }
-
-
-def latest_count(state: Tree) -> Array | None:
-    """The largest step counter anywhere in a state, which changes with every step that it takes."""
-    counts = [
-        x
-        for x in jax.tree.leaves(state)
-        if isinstance(x, Array) and not x.ndim and x.dtype.kind == "i"
-    ]
-    return jax.numpy.stack([x.astype("uint32") for x in counts]).max() if counts else None

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optx._core.backend.sharding import axis_names
+from optx._arrays.sharding import axis_names
+from optx._config.arguments import Tree
 from optx._core.chain import as_link
-from optx._core.config.arguments import Tree
 from optx._core.link import Link
 from optx._core.owners import bookkeeping, is_reduction, owners
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, combine, is_array, mask_leaves
-from optx._core.tree.paths import flatten_with_paths, show
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, combine, is_array, mask_leaves
+from optx._trees.paths import flatten_with_paths, show
 
 # Where an array goes. None leaves that to `jit`.
 Placement: TypeAlias = Sharding | PartitionSpec | None

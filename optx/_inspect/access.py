@@ -7,19 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import cast_like, on_device
-from optx._core.config.arguments import Scalar, Tree, Within
-from optx._core.flow import trainable
-from optx._core.numerics.dtypes import cast, standard_promotion, widen
+from optx._arrays.dtypes import cast, standard_promotion, widen
+from optx._arrays.host import on_device
+from optx._arrays.sharding import cast_like
+from optx._config.arguments import Scalar, Tree, Within
+from optx._core.boundary import trainable
 from optx._core.records import DECLARATIONS, EvalWeights, Record, is_state
-from optx._core.rule import evaluation
-from optx._core.state import NOT_PINNED, InjectState, LossScaleState, RuleState
-from optx._core.tree.boxes import unboxed
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, combine, map_leaves
-from optx._core.tree.paths import Path, show
+from optx._core.rule.state import NOT_PINNED, RuleState
 from optx._inspect.edit import edited, fetched, filled
+from optx._inspect.evaluation import rule_weights
 from optx._inspect.find import Found, exactly, find
+from optx._trees.boxes import unboxed
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, combine, map_leaves
+from optx._trees.paths import Path, show
+from optx._wrappers.guards import LossScaleState
+from optx._wrappers.inject import InjectState
 
 
 def _has_rate(record: Record) -> bool:
@@ -55,7 +58,7 @@ def _metrics_of(record: Record) -> dict[str, Array]:
 
 def _weights_of(record: Record) -> EvalWeights | None:
     if isinstance(record, RuleState):
-        return evaluation.eval_weights(unboxed(record))
+        return rule_weights(unboxed(record))
     return unboxed(record).eval_weights() if hasattr(record, "eval_weights") else None
 
 

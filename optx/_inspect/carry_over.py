@@ -7,16 +7,18 @@ from typing import NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from optx._core.config.arguments import Tree, is_traced
-from optx._core.numerics.dtypes import standard_promotion
-from optx._core.tree.paths import Path, flatten_with_paths
+from optx._arrays.dtypes import standard_promotion
+from optx._config.arguments import Tree, is_traced
 from optx._inspect.convert import converted, resizable, with_codes_joined
-from optx._inspect.doubts import doubts_about
+from optx._inspect.doubts import carry_over_problems
 from optx._inspect.handover import hand_over
 from optx._inspect.matching import match
 from optx._inspect.parts import Matches, find_parts, taken
+from optx._stored import stored
+from optx._trees.paths import Path, flatten_with_paths
 
 
+@stored
 class Report(NamedTuple):
     """What `carry_over` did with each array, by its `/`-joined path."""
 
@@ -88,7 +90,7 @@ def _fill(
     new = list(map(resizable, new)) if resize else new
     matches, doubts = match(old, new)
     doubts += hand_over(old, new, matches)
-    doubts += doubts_about(old, new, matches)
+    doubts += carry_over_problems(old, new, matches)
     filled: dict[Path, ArrayLike] = {}
     for part in new:
         for key, target in part.arrays.items():

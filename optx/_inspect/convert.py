@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from optx._core.backend.sharding import on_device
-from optx._core.config.arguments import is_traced
+from optx._arrays import codes
+from optx._arrays.host import on_device
+from optx._arrays.slots import SCALE_SUFFIX, encode
+from optx._config.arguments import is_traced
 from optx._core.records import DECLARATIONS
-from optx._core.storage import codes
-from optx._core.storage.slots import SCALE_SUFFIX, encode
-from optx._core.tree.paths import Path
 from optx._inspect.parts import Coded, Part, Source, Value
+from optx._trees.paths import Path
 
 
 def with_codes_joined(part: Part) -> Part:

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optx._core.state import EmaState, InjectState, PlateauState, RuleState
-from optx._core.tree.paths import Path, show
+from optx._core.rule.state import RuleState
 from optx._inspect.parts import AGE, PIN, STEPS, Matches, Part, Source, known, taken
+from optx._trees.paths import Path, show
+from optx._wrappers.ema import EmaState
+from optx._wrappers.inject import InjectState
+from optx._wrappers.plateau import PlateauState
 
 
-def doubts_about(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
+def carry_over_problems(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
     used = taken(matches)
     for part in new:
         yield from _wrong_ages(part, matches)

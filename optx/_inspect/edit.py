@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import is_on_host, on_device, on_host
-from optx._core.config.arguments import Scalar, Tree, is_traced
+from optx._arrays.host import is_on_host, on_device, on_host
+from optx._config.arguments import Scalar, Tree, is_traced
+from optx._core.records import rewritten
 
 
 def fetched(x: Tree) -> Tree:
@@ -29,11 +30,4 @@ def filled(field: Tree, value: Scalar, like: Array) -> Tree:
 
 def edited(state: Tree, edits: Mapping[int, Callable[[Tree], Tree]]) -> Tree:
     """`state` with each edit applied to the node with that `id`, which may be inside another."""
-
-    def visit(node: Tree) -> Tree:
-        if id(node) not in edits:
-            return node
-        inside = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and id(x) in edits)
-        return edits[id(node)](inside)
-
-    return jax.tree.map(visit, state, is_leaf=lambda x: id(x) in edits)
+    return rewritten(state, lambda old, new: edits[id(old)](new) if id(old) in edits else new)

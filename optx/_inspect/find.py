@@ -1,15 +1,15 @@
 """Finding the records in a state, and the names that `metrics` and `name=` know them by."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import jax
-
-from optx._core.config.arguments import Tree
+from optx._config.arguments import Tree
 from optx._core.link import unused_name
-from optx._core.records import Record, State, is_record, is_state, nested_states
-from optx._core.state import InjectState
-from optx._core.tree.paths import Path, flatten_with_paths
+from optx._core.records import DECLARATIONS, Record, is_record, is_state, walk
+from optx._trees.paths import Path, flatten_with_paths
+from optx._wrappers.inject import InjectState
+
+_INJECTED = "inject_hyperparams"
 
 
 class Found(NamedTuple):
@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 def find(state: Tree, name: str | None = None) -> list[Found]:
     """Every record, or those in the link or group called `name`."""
-    found = _named(list(_walk(state, (), "", ())))
+    found = _named(list(_entries(state)))
     if not found and any("steps" in path[-2:] for path, _ in flatten_with_paths(state)):
         raise TypeError(
             "This state has been turned into plain dicts. Restore it into a target from "
@@ -43,35 +43,34 @@ def exactly(entries: list[Found], name: str | None) -> list[Found]:
     return [entry for entry in entries if entry.name == name] or entries
 
 
-def _walk(node: Tree, scope: Path, key: str, around: tuple[str, ...]) -> Iterator[Found]:
-    """Every record in `node`, which sits under `key`, even inside another library's state."""
-    if isinstance(node, InjectState):  # alone, it is not in a dict that would name it
-        key = key or "inject_hyperparams"
-    inside = (*around, key) if key else around
-    if is_record(node):
-        nested = nested_states(node)
-        if None in nested or not nested:  # one that only holds groups goes by their labels
-            yield Found(node, scope, key, inside)
-        for label in sorted(nested, key=str):
-            if label is None:
-                yield from _walk(nested[label], scope, "", inside)
-            else:
-                yield from _walk_group(nested[label], scope, label, inside)
-    elif isinstance(node, dict):
-        scope = (*scope, key) if key and is_state(node) else scope
-        for name in sorted(node, key=str):
-            yield from _walk(node[name], scope, str(name), inside)
-    else:
-        for child in jax.tree.leaves(node, lambda x: x is not node):
-            if child is not node:
-                yield from _walk(child, scope, "", inside)
+def _entries(state: Tree) -> Iterator[Found]:
+    nodes = dict(walk(state))
+    for path, node in nodes.items():
+        # One that only holds groups goes by their labels.
+        if is_record(node) and DECLARATIONS[type(node)].groups is None:
+            yield _found_at(path, nodes)
 
 
-def _walk_group(group: State, scope: Path, label: str, around: tuple[str, ...]) -> Iterator[Found]:
-    for found in _walk(group, (*scope, label), "", (*around, label)):
-        # The label stands for a group's only link.
-        is_only = len(group) == 1 and found.record is next(iter(group.values()))
-        yield found._replace(key="" if is_only else found.key, groups=(label, *found.groups))
+def _found_at(path: Path, nodes: Mapping[Path, Tree]) -> Found:
+    scope, around, groups, key = Path(), Path(), Path(), ""
+    for depth, step in enumerate(path):
+        parent, above = nodes[path[:depth]], nodes[path[: max(depth - 1, 0)]]
+        if isinstance(parent, InjectState) and not key:
+            around += (_INJECTED,)
+        if not isinstance(parent, dict):
+            key = ""
+            continue
+        around += (step,)
+        if is_record(above) and DECLARATIONS[type(above)].groups == path[depth - 1]:
+            scope, groups, key = (*scope, step), (*groups, step), ""
+        else:
+            scope += (key,) if key and is_state(parent) else ()
+            # The label stands for a group's only link.
+            is_only = groups and path[depth - 1] == groups[-1] and not key and len(parent) == 1
+            key = "" if is_only and depth == len(path) - 1 else step
+    if isinstance(nodes[path], InjectState) and not (path and isinstance(nodes[path[:-1]], dict)):
+        key, around = _INJECTED, (*around, _INJECTED)  # alone, it is in no dict that would name it
+    return Found(nodes[path], scope, key, around, groups)
 
 
 def _named(entries: list[Found]) -> list[Found]:

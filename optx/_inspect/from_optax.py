@@ -15,13 +15,19 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optx._core import state as records
-from optx._core.config.arguments import is_traced
-from optx._core.numerics.arithmetic import square
-from optx._core.numerics.dtypes import widen
-from optx._core.rule import Rule
-from optx._core.tree.paths import Path, show
+from optx._arrays.arithmetic import square
+from optx._arrays.dtypes import widen
+from optx._config.arguments import is_traced
+from optx._core.rule.state import RuleState
+from optx._inspect.evaluation import subclasses
 from optx._inspect.parts import Part, Source, agreed
+from optx._rules.base import Rule
+from optx._rules.clipping import ClipState
+from optx._trees.paths import Path, show
+from optx._wrappers.guards import GuardState
+from optx._wrappers.inject import InjectState
+from optx._wrappers.lookahead import LookaheadState
+from optx._wrappers.plateau import PlateauState
 
 T = TypeVar("T")
 
@@ -100,7 +106,7 @@ def from_optax(
 
 
 def _proposals(ours: Part, theirs: Part, old: list[Part]) -> Iterator[_Proposal]:
-    is_rule = ours.kind is records.RuleState
+    is_rule = ours.kind is RuleState
     offers = _slots(ours, theirs) if is_rule else _fields(ours, theirs)
     sources = {key: x for key, x in offers if key in ours.arrays and ours.accepts(key, x)}
     if not ours.is_ours and not sources.keys() == ours.arrays.keys() == theirs.arrays.keys():
@@ -170,11 +176,7 @@ def _may_be(ours: Part, theirs: Part, rules: list[str], fields: Mapping[str, str
         return False
     if rule == "sgd" and theirs.place.ends_chain:
         return False
-    return rule in rules or rule not in _rule_names(Rule)
-
-
-def _rule_names(base: type[Rule]) -> set[str]:
-    return {name for cls in base.__subclasses__() for name in (cls.__name__, *_rule_names(cls))}
+    return rule in rules or all(rule != cls.__name__ for cls in subclasses(Rule))
 
 
 def _converted(slot: str, given: Mapping[str, Source], shape: tuple[int, ...]) -> ArrayLike:
@@ -202,13 +204,13 @@ def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
 
     if ours.kind == theirs.kind:
         yield from theirs.arrays.items()
-    elif theirs.kind == "inject" and ours.kind is records.InjectState:
+    elif theirs.kind == "inject" and ours.kind is InjectState:
         for key, source in theirs.arrays.items():
             if key in ours.arrays and jnp.result_type(source.value).kind == "i":  # as in `eps=0`
                 dtype = jnp.result_type(ours.arrays[key].value)
                 source = source._replace(value=jnp.asarray(source.value, dtype))
             yield key, source
-    elif theirs.kind == "if_finite" and ours.kind is records.GuardState:
+    elif theirs.kind == "if_finite" and ours.kind is GuardState:
         yield ("skipped",), read("last_finite", jnp.logical_not)
         yield ("total_skipped",), read("total_notfinite")
         yield ("consecutive_skipped",), read("notfinite_count")
@@ -220,14 +222,14 @@ def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
             if field == "acc_grads" and ("total", *leaf) in ours.arrays:
                 total = _wide(mean.value) * jnp.ravel(calls.value)[0]
                 yield ("total", *leaf), mean._replace(value=total)
-    elif theirs.kind == "plateau" and ours.kind is records.PlateauState:
+    elif theirs.kind == "plateau" and ours.kind is PlateauState:
         yield ("scale",), read("scale")
         yield ("best",), read("best_value")
         yield ("bad_windows",), read("plateau_count")
         yield ("cooldown",), read("cooldown_count")
         yield ("phase",), read("count")
         yield ("value_sum",), read("avg_value", lambda mean: _wide(mean) * read("count").value)
-    elif theirs.kind == "lookahead" and ours.kind is records.LookaheadState:
+    elif theirs.kind == "lookahead" and ours.kind is LookaheadState:
         yield ("steps",), read("steps_since_sync")
         yield ("phase",), read("steps_since_sync")
 
@@ -247,7 +249,7 @@ def _window_doubt(proposal: _Proposal) -> str | None:
 
 def _has_clock(ours: Part) -> bool:
     """Whether its `steps` only drive schedules. Those of an average also weigh its history."""
-    return ours.kind in (records.RuleState, records.ClipState, records.InjectState)
+    return ours.kind in (RuleState, ClipState, InjectState)
 
 
 def _counts(ours: Part, donors: list[Part], old: list[Part]) -> list[Source]:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from optx._core.state import InjectState, RuleState
-from optx._core.tree.paths import Path, show
+from optx._core.rule.state import RuleState
 from optx._inspect.parts import PIN, RATE, STEPS, Matches, Part, Source, agreed, known, taken
+from optx._trees.paths import Path, show
+from optx._wrappers.inject import InjectState
 from optx._wrappers.spikes import SpikeState
 
 INJECTED_RATE = ("hyperparams", "learning_rate")

@@ -4,8 +4,6 @@ import collections
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from optx._core.state import EmaState, InjectState
-from optx._core.tree.paths import Path, show
 from optx._inspect.from_optax import from_optax
 from optx._inspect.parts import (
     AGE,
@@ -20,6 +18,9 @@ from optx._inspect.parts import (
     known,
     taken,
 )
+from optx._trees.paths import Path, show
+from optx._wrappers.ema import EmaState
+from optx._wrappers.inject import InjectState
 
 _PHASE, _WEIGHT = ("phase",), ("weight",)
 # The scalars that follow a leaf into a link which has found none of its own.

@@ -16,37 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optx._core.config.arguments import Tree, is_traced
+from optx._config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS, is_record
-from optx._core.state import InjectState
-from optx._core.tree.boxes import unboxed
-from optx._core.tree.paths import Path, flatten_with_paths
+from optx._optax.states import OPTAX_KINDS, kind_with
+from optx._trees.boxes import unboxed
+from optx._trees.paths import Path, flatten_with_paths
+from optx._wrappers.inject import InjectState
 
-# Optax's named tuples. The fields after a bar may hold no array, and Flax NNX then leaves them out.
-_OPTAX_KINDS = {
-    "count": "schedule",
-    "trace": "trace",
-    "count ema": "ema",
-    "count mu nu": "adam",  # AdaBelief, AdaMax and centered RMSProp with bias correction too
-    "count mu": "lion",
-    "count mu ns_coeffs": "muon",
-    "nu | count": "rms",
-    "mu nu": "centered",
-    "sum_of_squares": "adagrad",
-    "e_g e_x": "adadelta",
-    "count v v_row v_col": "factored",
-    "count count_m2 m1 m2 nu": "ademamix",
-    "count estim_lr numerator_weighted exp_avg exp_avg_sq grad_sum params0": "prodigy",
-    "found_nan": "zero_nans",
-    "scale best_value plateau_count cooldown_count count avg_value": "plateau",
-    "b1 weight_sum step_count max_lr z | base_optimizer_state": "schedule_free",
-    "inner_state": "masked",
-    "inner_states": "partition",
-    "count hyperparams | hyperparams_states inner_state": "inject",
-    "mini_step gradient_step acc_grads | inner_opt_state skip_state": "multi_steps",
-    "notfinite_count last_finite total_notfinite | inner_state": "if_finite",
-    "steps_since_sync | fast_state": "lookahead",
-}
 _OPTAX_NESTED = {
     "inner_state",
     "inner_states",
@@ -209,7 +185,7 @@ def _number_kind(x: Value) -> np.dtype | str:
 
 def find_parts(state: Tree, like: Tree) -> list[Part]:
     """The parts of `state`. It may also hold any other kind of named tuple that `like` holds."""
-    kinds = dict(_OPTAX_KINDS)
+    kinds = dict(OPTAX_KINDS)
     for fields in _foreign_tuples(unboxed(like)):
         kinds[fields] = fields
     root = Place()
@@ -307,11 +283,8 @@ def _holds_arrays(node: Tree) -> bool:
 
 def _foreign_kind(node: Tree, kinds: Mapping[str, str]) -> str | None:
     children = _children(node) or {}
-    for fields, kind in kinds.items():
-        required, _, optional = (set(words.split()) for words in fields.partition("|"))
-        if required <= children.keys() <= required | optional:
-            return kind if _is_named_tuple(node) or not _holds_parts(children, kinds) else None
-    return None
+    kind = kind_with(children, kinds)
+    return kind if kind and (_is_named_tuple(node) or not _holds_parts(children, kinds)) else None
 
 
 def _holds_parts(children: Node, kinds: Mapping[str, str]) -> bool:
@@ -326,7 +299,7 @@ def _holds_parts(children: Node, kinds: Mapping[str, str]) -> bool:
 def _foreign_tuples(node: Tree) -> Iterator[str]:
     """The fields of each outermost named tuple that is unknown, and holds none of our records."""
     children = _children(node) or {}
-    kind = _record_class(node) or _foreign_kind(node, _OPTAX_KINDS)
+    kind = _record_class(node) or _foreign_kind(node, OPTAX_KINDS)
     is_container = any(map(is_record, jax.tree.leaves(node, is_record)))
     if _is_named_tuple(node) and children and not kind and not is_container:
         yield " ".join(children)

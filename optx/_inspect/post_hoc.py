@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optx._core.config.arguments import Tree, Whole, is_traced
-from optx._core.flow import trainable
-from optx._core.numerics.arithmetic import lerp
-from optx._core.numerics.dtypes import cast, is_narrow, standard_promotion
-from optx._core.numerics.rounding import to_bits
+from optx._arrays.arithmetic import lerp
+from optx._arrays.dtypes import cast, is_narrow, standard_promotion
+from optx._arrays.rounding import to_bits
+from optx._arrays.storage import init_weights
+from optx._config.arguments import Tree, Whole, is_traced
+from optx._core.boundary import trainable
 from optx._core.records import is_state
-from optx._core.storage.arrays import init_weights
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import combine, is_array, map_leaves, mask_leaves
-from optx._core.tree.paths import Path, show
 from optx._schedules.power import check_sigma_rel, power_exponent
+from optx._trees.layout import Layout
+from optx._trees.leaves import combine, is_array, map_leaves, mask_leaves
+from optx._trees.paths import Path, show
 
 # The distance of the fitted profile from the wanted one, relative to it, above which we warn.
 _POOR_FIT = 0.2

@@ -6,22 +6,13 @@ import warnings
 import jax
 import jax.numpy as jnp
 
-from optx._core.config.arguments import Scalar, Tree, Whole
-from optx._core.records import is_record
-from optx._core.state import InjectState
-from optx._core.tree.boxes import unboxed
-from optx._core.tree.paths import flatten_with_paths
+from optx._config.arguments import Scalar, Tree, Whole
+from optx._core.records import is_record, walk
 from optx._inspect.edit import edited, filled
 from optx._inspect.find import find
-
-# Optax's states whose `count` drives a schedule. In its others, `count` is the moments' age.
-_OPTAX_CLOCKS = (
-    "ScaleByScheduleState",
-    "WrappedScheduleState",
-    "WeightDecaySchedule",
-    "InjectHyperparamsState",
-    "InjectStatefulHyperparamsState",
-)
+from optx._optax.states import counts_for_schedule
+from optx._trees.boxes import unboxed
+from optx._wrappers.inject import InjectState
 
 
 def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
@@ -73,14 +64,17 @@ def _moved(clock: Tree, step: Scalar) -> Tree:
 def _is_clock(node: object) -> bool:
     if is_record(node):
         return "steps" in type(node).__annotations__ and _count(node) is not None
-    return type(node).__name__ in _OPTAX_CLOCKS
+    return counts_for_schedule(node)
 
 
 def _all_clocks(tree: Tree) -> list[Tree]:
     """Every node in `tree` that counts the steps of a schedule, itself included."""
-    inside = jax.tree.leaves(tree, lambda x: x is not tree and _is_clock(x))
-    nested = [clock for node in inside if _is_clock(node) for clock in _all_clocks(node)]
-    return [tree, *nested] if _is_clock(tree) else nested
+    nodes = (x for _, node in walk(tree) for x in (node, *_schedule_states(node)))
+    return list(filter(_is_clock, nodes))
+
+
+def _schedule_states(node: Tree) -> list[Tree]:
+    return [*node.hyperparams_states.values()] if isinstance(node, InjectState) else []
 
 
 def _clocks(state: Tree, name: str | None) -> list[Tree]:
@@ -88,13 +82,9 @@ def _clocks(state: Tree, name: str | None) -> list[Tree]:
     if name is None:
         return _all_clocks(state)
     # Optax's links have no record for `find` to know them by, but their names are in their paths.
-    foreign = [
-        node
-        for path, node in flatten_with_paths(state, lambda x: _is_clock(x) and not is_record(x))
-        if _is_clock(node) and name in path
-    ]
-    is_ours = any(name in (entry.name, *entry.around) for entry in entries)
-    named = [entry.record for entry in find(state, name)] if is_ours or not foreign else []
+    foreign = [x for path, x in walk(state) if counts_for_schedule(x) and name in path]
+    is_known = any(name in (entry.name, *entry.around) for entry in entries)
+    named = [entry.record for entry in find(state, name)] if is_known or not foreign else []
     clocks = _all_clocks([*named, *foreign])
     # The schedules of a link inside `inject_hyperparams` are run by that wrapper.
     for entry in reversed(entries):

@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 
 import jax
 
+from optx._config import display
+from optx._config.arguments import Tree
 from optx._core.chain import as_link, chain
-from optx._core.config import display
-from optx._core.config.arguments import Tree
 from optx._core.link import Link, Sequential
-from optx._core.records import is_record, nested_states
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, is_array, is_trainable, mask_leaves
+from optx._core.records import nested_states
 from optx._inspect.abstract import abstract_state
-from optx._native import report
+from optx._stored import stored
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, is_array, is_trainable, mask_leaves
+from optx._wrappers.fused import NativeLoops
 
 _NAMES_SHOWN = 3
 _LONGEST_NAME = 48
 
 
+@stored
 class _Row(NamedTuple):
     depth: int
     name: str
@@ -30,6 +32,7 @@ class _Row(NamedTuple):
     state_bytes: int | None  # None for a group's heading
 
 
+@stored
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
     """What `summary` returns. It prints as text, and shows as HTML in a notebook."""
@@ -97,7 +100,9 @@ def summary(tx: Any, params: Tree) -> Summary:
         f"state {_bytes(_size(state))}, {_size(state) / max(count, 1):.2f} bytes a parameter"
     )
     rows = list(_rows(whole._sequential, state, layout, shapes, 0))
-    if whole._stepper is not whole:
+    if any(isinstance(x, NativeLoops) for x in whole._sequential.extensions):
+        from optx._compile.native import report
+
         roles = report.roles(whole, layout, shapes, state)
         described = (_describe(role, layout, chosen) for role, chosen in roles.items())
         rows.append(_Row(0, "fused", "", [*filter(None, described)], None))
@@ -109,10 +114,7 @@ def _rows(
 ) -> Iterator[_Row]:
     for key, link in links.by_name.items():
         record = state[key]
-        # A named chain has no record of its own.
-        inside = (
-            nested_states(record) if is_record(record) else dict.fromkeys(link._parts(), record)
-        )
+        inside = nested_states(record) if link._parts() else {}
         roles = [
             _describe(role, layout, chosen) for role, chosen in link._roles(layout, params).items()
         ]

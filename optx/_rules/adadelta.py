@@ -4,10 +4,13 @@ from dataclasses import KW_ONLY
 
 from jax import Array
 
-from optx._core.config.arguments import Fraction, LearningRate, Mask, NonNegative, Rate, StateDtype
-from optx._core.numerics.arithmetic import decayed, sqrt, square
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
-from optx._rules.quotients import over
+from optx._arrays.arithmetic import decayed, sqrt, square
+from optx._arrays.slots import Slots
+from optx._config.arguments import Fraction, LearningRate, Mask, NonNegative, Rate, StateDtype
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 class adadelta(Rule):
@@ -52,6 +55,6 @@ class adadelta(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         g = decayed(g, p, h.weight_decay, h.weight_decay_mask)
         v = slots.update_moment("nu", square(g), h.rho)
-        u = g * over(sqrt(slots.nu_update + h.eps), sqrt(v + h.eps), h.eps)
+        u = g * divide_with_eps(sqrt(slots.nu_update + h.eps), sqrt(v + h.eps), h.eps)
         slots.update_moment("nu_update", square(u), h.rho)
         return -h.learning_rate * u

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import full_like
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import decayed, norm, rms, sqrt, square
+from optx._arrays.sharding import full_like
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     Flag,
     Mask,
@@ -19,9 +21,12 @@ from optx._core.config.arguments import (
     StateDtype,
     Whole,
 )
-from optx._core.numerics.arithmetic import decayed, norm, rms, sqrt, square
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm, trained_size
-from optx._rules.quotients import over
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._core.rule.kernels import param_norm
+from optx._parts.frozen import trained_size
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 def _factored_axes(shape: tuple[int, ...], h: Hyper) -> list[int]:
@@ -98,12 +103,12 @@ class adafactor(Rule):
         if axes := _factored_axes(g.shape, h):
             for name, axis in zip(("nu_column", "nu_row"), axes):
                 slots.update_moment(name, square(g).mean(axis, keepdims=True) + h.eps, h.b)
-            by_row = over(
+            by_row = divide_with_eps(
                 sqrt(slots.nu_row.mean(axes[0], keepdims=True)), sqrt(slots.nu_row), h.eps
             )
-            u = g * by_row * over(1, sqrt(slots.nu_column), h.eps)
+            u = g * by_row * divide_with_eps(1, sqrt(slots.nu_column), h.eps)
         else:
-            u = over(g, sqrt(slots.update_moment("nu", square(g) + h.eps, h.b)), h.eps)
+            u = divide_with_eps(g, sqrt(slots.update_moment("nu", square(g) + h.eps, h.b)), h.eps)
         size: Any = 1 if h.learning_rate is None else h.learning_rate
         if h.clipping_threshold is not None:
             size /= jnp.maximum(1, rms(norm(u), trained_size(g, h)) / h.clipping_threshold)

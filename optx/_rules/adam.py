@@ -5,7 +5,9 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import bias_correction, decayed, sqrt
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     Flag,
     LearningRate,
@@ -15,9 +17,10 @@ from optx._core.config.arguments import (
     Rate,
     StateDtype,
 )
-from optx._core.numerics.arithmetic import bias_correction, decayed, sqrt
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
-from optx._rules.quotients import over
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 def first_moment(
@@ -43,7 +46,7 @@ def second_moment(g: Array, slots: Slots, b2: Array | float, t: Array) -> Array:
 
 def adam_direction(g: Array, slots: Slots, h: Hyper, nesterov: bool = False) -> Array:
     m, v = first_moment(g, slots, h.b1, h.t, nesterov), second_moment(g, slots, h.b2, h.t)
-    return over(m, sqrt(v + h.eps_root) + h.eps, h.eps)
+    return divide_with_eps(m, sqrt(v + h.eps_root) + h.eps, h.eps)
 
 
 def adam_slots(p: Array, h: Hyper) -> InitialSlots:

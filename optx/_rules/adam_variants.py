@@ -5,7 +5,9 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import bias_correction, decayed, sqrt, square, update_moment
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     Flag,
     Fraction,
@@ -16,10 +18,11 @@ from optx._core.config.arguments import (
     Rate,
     StateDtype,
 )
-from optx._core.numerics.arithmetic import bias_correction, decayed, sqrt, square, update_moment
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
 from optx._rules.adam import adam, adam_slots, adamw, first_moment, second_moment
-from optx._rules.quotients import over
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 class nadam(adam):
@@ -77,7 +80,7 @@ class adamax(Rule):
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         slots.nu = v = jnp.maximum(h.b2 * slots.nu, jnp.abs(g) + h.eps)
-        return over(-h.learning_rate * first_moment(g, slots, h.b1, h.t), v, h.eps)
+        return divide_with_eps(-h.learning_rate * first_moment(g, slots, h.b1, h.t), v, h.eps)
 
 
 class adabelief(Rule):
@@ -114,7 +117,9 @@ class adabelief(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t, h.nesterov)
         slots.nu = update_moment(slots.nu, square(g - slots.mu), h.b2) + h.eps_root
-        direction = over(m, sqrt(slots.nu * (1 / bias_correction(h.b2, h.t))) + h.eps, h.eps)
+        direction = divide_with_eps(
+            m, sqrt(slots.nu * (1 / bias_correction(h.b2, h.t))) + h.eps, h.eps
+        )
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.weight_decay_mask)
 
 
@@ -157,5 +162,7 @@ class ademamix(Rule):
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t) + h.alpha * slots.update_moment("mu_slow", g, h.b3)
-        direction = over(m, sqrt(second_moment(g, slots, h.b2, h.t) + h.eps_root) + h.eps, h.eps)
+        direction = divide_with_eps(
+            m, sqrt(second_moment(g, slots, h.b2, h.t) + h.eps_root) + h.eps, h.eps
+        )
         return -h.learning_rate * decayed(direction, p, h.weight_decay, h.mask)

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import decayed, no_update, times
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Flag,
     Mask,
     Rate,
@@ -17,21 +19,21 @@ from optx._core.config.arguments import (
     check_broadcasts,
     is_traced,
 )
-from optx._core.config.base import unshared
+from optx._config.base import unshared
 from optx._core.flow import Flow
-from optx._core.link import Link
-from optx._core.numerics.arithmetic import decayed, no_update, times
 from optx._core.order import Trait
-from optx._core.rule import Hyper, Rule, Slots
-from optx._core.tree.by_path import by_path
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, map_leaves
-from optx._core.tree.paths import flatten_with_paths, show
+from optx._core.rule.hyper import Hyper
+from optx._optax.manners import Memoryless
+from optx._rules.base import Rule
+from optx._trees.by_path import by_path
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, map_leaves
+from optx._trees.paths import flatten_with_paths, show
 
 _AnyNumber = Annotated[Scheduled, Within("(-inf, inf)", schedules=True)]
 
 
-class identity(Link):
+class identity(Memoryless):
     """Passes the updates on unchanged.
 
     Examples:
@@ -41,13 +43,12 @@ class identity(Link):
     """
 
     _traits = Trait.NONE
-    _is_memoryless = True
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         return flow, state
 
 
-class set_to_zero(Link):
+class set_to_zero(Memoryless):
     """Replaces the updates with zeros. As a group of `partition`, it freezes that group.
 
     Examples:
@@ -57,7 +58,6 @@ class set_to_zero(Link):
     """
 
     _traits = Trait.RESCALES
-    _is_memoryless = True
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         return flow.replace(updates=map_leaves(no_update, flow.updates)), state
@@ -99,7 +99,7 @@ def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
     return 1.0 if factor is None else factor
 
 
-class scale(Rule):
+class scale(Memoryless, Rule):
     """Multiplies the updates by `step_size`, which is negative for descent.
 
     Args:
@@ -120,7 +120,6 @@ class scale(Rule):
     step_size: Annotated[Scheduled | Tree, _check_step_size]
 
     only_rescales = True
-    _is_memoryless = True
     leaf_arguments: ClassVar = {"factor": _factor_for}
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -167,7 +166,7 @@ class scale_by_learning_rate(Rule):
         return (-h.learning_rate if h.flip_sign else h.learning_rate) * g
 
 
-class add_decayed_weights(Rule):
+class add_decayed_weights(Memoryless, Rule):
     """Adds `weight_decay * p` to the updates.
 
     Args:
@@ -182,8 +181,6 @@ class add_decayed_weights(Rule):
 
     weight_decay: _AnyNumber = 0.0
     mask: Mask = None
-
-    _is_memoryless = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

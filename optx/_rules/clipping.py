@@ -1,29 +1,41 @@
 """Clipping by element, by unit and by the global norm."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.base import Norm, far_from_one
-from optx._core.backend.dispatch import reduce
-from optx._core.backend.sharding import cast_like, vary_like
-from optx._core.config.arguments import AxisName, Bound, NonNegative, Rate
+from optx._arrays.arithmetic import clamp, norm, safe_divide, times
+from optx._arrays.backends.dispatch import reduce
+from optx._arrays.counters import at_step, counter, safe_increment
+from optx._arrays.dtypes import scalar_dtype
+from optx._arrays.sharding import cast_like, vary_like
+from optx._arrays.slots import Slots
+from optx._arrays.squares import Norm, far_from_one
+from optx._config.arguments import AxisName, Bound, NonNegative, Rate
 from optx._core.flow import Flow
-from optx._core.link import Link
-from optx._core.numerics.arithmetic import clamp, norm, safe_divide, times
-from optx._core.numerics.counters import at_step, counter, safe_increment
-from optx._core.numerics.dtypes import scalar_dtype
 from optx._core.order import Trait
-from optx._core.rule import Hyper, Rule, Slots, param_norm
-from optx._core.state import ClipState
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves
+from optx._core.records import record
+from optx._core.rule.hyper import Hyper
+from optx._core.rule.kernels import param_norm
+from optx._optax.manners import Memoryless
+from optx._rules.base import Rule
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
 
 
-class clip_by_global_norm(Link):
+@record()
+class ClipState(NamedTuple):
+    steps: Array
+    grad_norm: Array
+
+    def metrics(self) -> dict[str, Array]:
+        return {"count": self.steps, "grad_norm": self.grad_norm}
+
+
+class clip_by_global_norm(Memoryless):
     """Scales all updates alike, so that their joint norm is at most `max_norm`.
 
     `metrics` reports the norm before clipping as `grad_norm`. See Pascanu et al. 2013,
@@ -46,7 +58,6 @@ class clip_by_global_norm(Link):
 
     _record = ClipState
     _traits = Trait.RESCALES
-    _is_memoryless = True
 
     def _init(self, layout: Layout, params: Leaves) -> ClipState:
         grad_norm = jnp.zeros((), scalar_dtype(params))
@@ -72,7 +83,7 @@ def _factors(measured: Norm, limit: Array | float) -> tuple[Array, Array]:
     return jnp.where(within, 1, measured.rescale), jnp.where(within, 1, shrink)
 
 
-class clip(Rule):
+class clip(Memoryless, Rule):
     """Limits each element, or each part of a complex one, to `[-max_delta, max_delta]`.
 
     Examples:
@@ -84,14 +95,13 @@ class clip(Rule):
     max_delta: Bound
 
     only_rescales = True
-    _is_memoryless = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return clamp(g, h.max_delta)
 
 
-class adaptive_grad_clip(Rule):
+class adaptive_grad_clip(Memoryless, Rule):
     """Limits each unit's gradient relative to its weights (Brock et al. 2021, arXiv:2102.06171).
 
         g *= min(1, clipping * max(|p|, eps) / |g|)       norms taken unit by unit
@@ -113,7 +123,6 @@ class adaptive_grad_clip(Rule):
     axis: Any = None
 
     only_rescales = True
-    _is_memoryless = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

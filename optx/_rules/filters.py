@@ -5,10 +5,15 @@ from typing import Annotated
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import Bound, Schedule, check_schedule
-from optx._core.norm import branchless_norm
-from optx._core.numerics.arithmetic import rms, safe_divide
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots, trained_size
+from optx._arrays.arithmetic import rms, safe_divide
+from optx._arrays.norm import branchless_norm
+from optx._arrays.slots import Slots
+from optx._config.arguments import Bound, Schedule, check_schedule
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._optax.manners import Memoryless
+from optx._parts.frozen import trained_size
+from optx._rules.base import Rule
 
 
 class scale_by_schedule(Rule):
@@ -31,7 +36,7 @@ class scale_by_schedule(Rule):
         return h.step_size_fn * g
 
 
-class clip_by_block_rms(Rule):
+class clip_by_block_rms(Memoryless, Rule):
     """Scales each leaf down until its root mean square is at most `threshold`.
 
     Examples:
@@ -44,7 +49,6 @@ class clip_by_block_rms(Rule):
 
     only_rescales = True
     has_temporaries = True
-    _is_memoryless = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

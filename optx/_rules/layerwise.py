@@ -5,7 +5,10 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import decayed, is_zero, norm, safe_divide
+from optx._arrays.norm import norm_of
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     Flag,
     Fraction,
@@ -15,10 +18,11 @@ from optx._core.config.arguments import (
     Rate,
     StateDtype,
 )
-from optx._core.norm import norm_of
-from optx._core.numerics.arithmetic import decayed, is_zero, norm, safe_divide
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots, param_norm
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._core.rule.kernels import param_norm
 from optx._rules.adam import adam_direction, adam_slots
+from optx._rules.base import Rule
 from optx._rules.sgd import with_momentum
 
 

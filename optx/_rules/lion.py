@@ -5,17 +5,12 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
-    Decay,
-    Flag,
-    LearningRate,
-    Mask,
-    MomentDtype,
-    Rate,
-    StateDtype,
-)
-from optx._core.numerics.arithmetic import decayed, update_moment
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._arrays.arithmetic import decayed, update_moment
+from optx._arrays.slots import Slots
+from optx._config.arguments import Decay, Flag, LearningRate, Mask, MomentDtype, Rate, StateDtype
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._rules.base import Rule
 
 
 class lion(Rule):

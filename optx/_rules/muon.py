@@ -8,8 +8,11 @@ from typing import Annotated, Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import full_like
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import clamp, decayed, is_zero, norm, safe_divide, sqrt, square
+from optx._arrays.dtypes import largest
+from optx._arrays.sharding import full_like
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     DeviceMesh,
     Flag,
@@ -25,21 +28,13 @@ from optx._core.config.arguments import (
     Whole,
     check_storage,
 )
-from optx._core.numerics.arithmetic import (
-    clamp,
-    decayed,
-    is_zero,
-    norm,
-    safe_divide,
-    sqrt,
-    square,
-)
-from optx._core.numerics.dtypes import largest
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
-from optx._core.rule.hooks import Matrices
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._matrix.hooks import Matrices
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
-from optx._rules.quotients import over
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 from optx._rules.routes import Route, Shape, has_outputs_first, route_for, scanned_layers
 
 
@@ -189,7 +184,7 @@ class muon(Rule):
             return -h.learning_rate * direction
         m = first_moment(g, slots, h.adam_b1, h.t, h.nesterov)
         v = second_moment(g, slots, h.adam_b2, h.t)
-        direction = over(m, sqrt(v + h.adam_eps_root) + h.eps, h.eps)
+        direction = divide_with_eps(m, sqrt(v + h.adam_eps_root) + h.eps, h.eps)
         rate = h.learning_rate if h.adam_learning_rate is None else h.adam_learning_rate
         return -rate * decayed(direction, p, h.adam_weight_decay, cautious=h.cautious_decay)
 

@@ -16,9 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from optx._core.config.arguments import OneOf
-from optx._core.norm import branchless_norm
-from optx._core.numerics.arithmetic import norm, safe_divide
+from optx._arrays.arithmetic import norm, safe_divide
+from optx._arrays.norm import branchless_norm
+from optx._config.arguments import OneOf
 
 Triple: TypeAlias = tuple[float, float, float]
 Table: TypeAlias = tuple[Triple, ...]

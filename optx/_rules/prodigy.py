@@ -7,7 +7,9 @@ from typing import Annotated, Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import bias_correction, decayed, safe_divide, sqrt, square
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Flag,
     Mask,
     NonNegative,
@@ -17,9 +19,10 @@ from optx._core.config.arguments import (
     StateDtype,
     Within,
 )
-from optx._core.numerics.arithmetic import bias_correction, decayed, safe_divide, sqrt, square
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
-from optx._rules.quotients import over
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 def _check_betas(label: str, value: Any) -> tuple[Scalar, ...]:
@@ -106,7 +109,7 @@ class prodigy(Rule):
         slots.update_moment("grad_sum", g, h.b3, h.weight)
         m = slots.update_moment("mu", h.d * g, h.b1)
         v = slots.update_moment("nu", square(h.d * g), h.b2)
-        direction = over(m, sqrt(v) + h.estim_lr * h.eps, h.eps)
+        direction = divide_with_eps(m, sqrt(v) + h.estim_lr * h.eps, h.eps)
         return -h.step * decayed(direction, p, h.weight_decay, h.weight_decay_mask)
 
 

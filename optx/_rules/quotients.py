@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optx._core.numerics.arithmetic import safe_divide
+from optx._arrays.arithmetic import safe_divide
 
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
@@ -14,7 +14,7 @@ def is_floor(eps: ArrayLike) -> bool:
     return isinstance(eps, int | float) and eps >= _SMALLEST
 
 
-def over(x: Array | float, size: Array, eps: ArrayLike) -> Array:
+def divide_with_eps(x: Array | float, size: Array, eps: ArrayLike) -> Array:
     """`x / size`, where `size` includes `eps`. An element with no size takes no step.
 
     A NaN there would stay in the state of every later link, even under a guard.

@@ -6,7 +6,9 @@ from typing import Annotated
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import bias_correction, log_of, safe_divide, sqrt
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     Flag,
     LearningRate,
@@ -15,10 +17,10 @@ from optx._core.config.arguments import (
     StateDtype,
     Within,
 )
-from optx._core.numerics.arithmetic import bias_correction, log_of, safe_divide, sqrt
-from optx._core.rule import Hyper, Rule, Slots
+from optx._core.rule.hyper import Hyper
 from optx._rules.adam import adam_slots, first_moment, second_moment
-from optx._rules.quotients import over
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 class radam(Rule):
@@ -63,4 +65,4 @@ class radam(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m, v = first_moment(g, slots, h.b1, h.t, h.nesterov), second_moment(g, slots, h.b2, h.t)
         size = jnp.where(h.adaptive, sqrt(v + h.eps_root) + h.eps, 1)
-        return over((-h.learning_rate * h.r) * m, size, h.eps)
+        return divide_with_eps((-h.learning_rate * h.r) * m, size, h.eps)

@@ -5,10 +5,13 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optx._core.config.arguments import Decay, Flag, Fraction, LearningRate, NonNegative, StateDtype
-from optx._core.numerics.arithmetic import bias_correction, sqrt, square
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
-from optx._rules.quotients import is_floor, over
+from optx._arrays.arithmetic import bias_correction, sqrt, square
+from optx._arrays.slots import Slots
+from optx._config.arguments import Decay, Flag, Fraction, LearningRate, NonNegative, StateDtype
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps, is_floor
 from optx._rules.sgd import with_momentum
 
 
@@ -70,7 +73,9 @@ class rmsprop(Rule):
         if h.eps_in_sqrt and is_floor(h.eps):
             direction = g * lax.rsqrt(v + h.eps)
         else:
-            direction = over(g, sqrt(v + h.eps) if h.eps_in_sqrt else sqrt(v) + h.eps, h.eps)
+            direction = divide_with_eps(
+                g, sqrt(v + h.eps) if h.eps_in_sqrt else sqrt(v) + h.eps, h.eps
+            )
         step = -h.learning_rate * direction
         if h.momentum is None:
             return step

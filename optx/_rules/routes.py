@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optx._core.config.base import Config
+from optx._config.base import Config
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -5,12 +5,15 @@ from typing import Annotated, Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import Decay, NonNegative, Rate, Scalar, StateDtype, Steps, Within
-from optx._core.numerics.arithmetic import clamp, decayed, safe_divide, sqrt
-from optx._core.numerics.rounding import round_to
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._arrays.arithmetic import clamp, decayed, safe_divide, sqrt
+from optx._arrays.rounding import round_to
+from optx._arrays.slots import Slots
+from optx._config.arguments import Decay, NonNegative, Rate, Scalar, StateDtype, Steps, Within
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
 from optx._rules.adam import second_moment
-from optx._rules.quotients import over
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 
 class schedule_free_adamw(Rule):
@@ -81,7 +84,7 @@ class schedule_free_adamw(Rule):
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
-        direction = over(g, sqrt(second_moment(g, slots, h.b2, h.t)) + h.eps, h.eps)
+        direction = divide_with_eps(g, sqrt(second_moment(g, slots, h.b2, h.t)) + h.eps, h.eps)
         z_step = -h.learning_rate * decayed(direction, p, h.weight_decay)
         slots.z += z_step
         gap = slots.z - p

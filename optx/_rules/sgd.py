@@ -4,8 +4,11 @@ from dataclasses import KW_ONLY
 
 from jax import Array
 
-from optx._core.config.arguments import Flag, Fraction, LearningRate, MomentDtype, Rate, StateDtype
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._arrays.slots import Slots
+from optx._config.arguments import Flag, Fraction, LearningRate, MomentDtype, Rate, StateDtype
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
+from optx._rules.base import Rule
 
 
 def with_momentum(x: Array, slots: Slots, name: str, decay: Array | float, nesterov: bool) -> Array:

@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optx._core.backend.base import branch
-from optx._core.backend.dispatch import eigenvectors, q_factor
-from optx._core.config.arguments import (
+from optx._arrays.arithmetic import decayed, safe_divide, sqrt, square, update_moment
+from optx._arrays.backends.dispatch import eigenvectors, q_factor
+from optx._arrays.branching import branch
+from optx._arrays.slots import Slots
+from optx._config.arguments import (
     Decay,
     DeviceMesh,
     Flag,
@@ -19,10 +21,11 @@ from optx._core.config.arguments import (
     Size,
     StateDtype,
 )
-from optx._core.numerics.arithmetic import decayed, safe_divide, sqrt, square, update_moment
-from optx._core.rule import Hyper, InitialSlots, Rule, Slots
+from optx._core.rule.hooks import InitialSlots
+from optx._core.rule.hyper import Hyper
 from optx._rules.adam import first_moment, second_moment
-from optx._rules.quotients import over
+from optx._rules.base import Rule
+from optx._rules.quotients import divide_with_eps
 
 Axes: TypeAlias = tuple[int, int] | tuple[list[int], list[int]]
 
@@ -116,7 +119,7 @@ class soap(Rule):
         v = second_moment(rotated, slots, h.b2, h.t)
         if bases and h.state_dtype in _SPACING and not jnp.iscomplexobj(g):
             m = _denoised(m, rotated, v, bases, h)
-        direction = over(m, sqrt(v) + h.eps, h.eps)
+        direction = divide_with_eps(m, sqrt(v) + h.eps, h.eps)
         for axis, basis in bases.items():
             direction = _along(direction, axis, basis.T)
             others = [other for other in range(g.ndim) if other != axis]

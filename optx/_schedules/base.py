@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optx._core.config.arguments import Check, Scalar
-from optx._core.config.base import Config
-from optx._core.numerics.arithmetic import safe_divide
-from optx._core.numerics.dtypes import standard_promotion
+from optx._arrays.arithmetic import safe_divide
+from optx._arrays.dtypes import standard_promotion
+from optx._config.arguments import Check, Scalar
+from optx._config.base import Config
 
 # A JAX array, or NumPy's float64 for steps that JAX would wrap round. Never negative.
 Step: TypeAlias = Array | np.ndarray

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import Flag, NonNegative, Positive, Real, Scalar
+from optx._config.arguments import Flag, NonNegative, Positive, Real, Scalar
 from optx._schedules.base import (
     BaseSchedule,
     Step,

@@ -7,7 +7,7 @@ from typing import Annotated
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import (
+from optx._config.arguments import (
     OneOf,
     Positive,
     Real,

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optx._core.config.arguments import Scalar, Within
-from optx._core.numerics.dtypes import standard_promotion
+from optx._arrays.dtypes import standard_promotion
+from optx._config.arguments import Scalar, Within
 from optx._schedules.base import BaseSchedule, Step, as_float, as_step
 
 # No power-function profile is wider than 0.3003.

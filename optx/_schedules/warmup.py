@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.config.arguments import Flag, NonNegative, Positive, Real, is_traced
+from optx._config.arguments import Flag, NonNegative, Positive, Real, is_traced
 from optx._schedules.base import (
     BaseSchedule,
     Step,

@@ -1,19 +1,27 @@
 """One native loop for a step."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
-from optx._core.chain import Inner
-from optx._core.config.arguments import Tree
-from optx._core.link import Entry, Link
-from optx._core.order import Trait
-from optx._core.transformation import Runner
-from optx._native.primitive import natively
-
-T = TypeVar("T")
+from optx._config.arguments import Tree, is_staging
+from optx._core.chain import Transparent
+from optx._core.flow import Extension, Flow, RunStep
+from optx._core.link import Sequential
+from optx._trees.leaves import Leaves
 
 
-class fused(Link):
+class NativeLoops(Extension):
+    depth = -1
+
+    @staticmethod
+    def around_step(
+        run: RunStep, links: Sequential, flow: Flow, state: Tree
+    ) -> tuple[Leaves, Tree]:
+        if not flow.returns_params or not is_staging():
+            return run(flow, state)
+        from optx._compile.native.primitive import natively
+
+        return natively(lambda: run(flow, state), (flow.params, state))
+
+
+class fused(Transparent):
     """On a CPU, runs the element-wise work of a step as one native loop, in one pass over memory.
 
     The state is that of `inner`, so a checkpoint moves between the two, and the numbers agree up
@@ -33,20 +41,4 @@ class fused(Link):
         [0.85 1.05]
     """
 
-    inner: Inner
-
-    _traits = Trait.STEPS
-
-    def _entries(self) -> list[Entry]:
-        return [(name, fused(link)) for name, link in self.inner._entries()]
-
-    @property
-    def _runner(self) -> Runner:
-        return self.inner._runner
-
-    def _check_order(self, order: str, state: Tree, **trees: Tree) -> None:
-        self.inner._check_order(order, state, **trees)
-
-    @staticmethod
-    def _run_step(function: Callable[[], T], old: Tree) -> T:
-        return natively(function, old)
+    _extensions = (NativeLoops(),)

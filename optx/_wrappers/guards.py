@@ -2,28 +2,56 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import cast_like, sum_over_shards, vary_like
+from optx._arrays.arithmetic import times
+from optx._arrays.counters import counter, safe_increment
+from optx._arrays.sharding import cast_like, sum_over_shards, vary_like
+from optx._config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
 from optx._core.flow import Flow
-from optx._core.numerics.arithmetic import times
-from optx._core.numerics.counters import counter, safe_increment
 from optx._core.order import Trait
-from optx._core.records import Record, State
-from optx._core.state import GuardState, LossScaleState
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves
+from optx._core.records import Record, State, record
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
 from optx._wrappers.accumulate import is_valid_weight
+from optx._wrappers.skipping import Call, call_of, skip_unless, with_call, zeroed_unless
 from optx._wrappers.watching import watched_norm
 
-GUARD = Trait.RESCALES | Trait.SKIPS | Trait.GUARDS
-_COUNTS = ("has_data", "has_value")
+GUARD = Trait.RESCALES | Trait.SELECTS | Trait.SKIPS | Trait.GUARDS
 _Scale = Annotated[Scalar, Within("[1e-30, 1e30]")]
+
+
+def skip_metrics(guard: Record) -> dict[str, Array]:
+    names = ("skipped", "total_skipped", "consecutive_skipped")
+    return {name: getattr(guard, name) for name in names}
+
+
+@record(inner="inner")
+class GuardState(NamedTuple):
+    skipped: Array
+    total_skipped: Array
+    consecutive_skipped: Array
+    inner: State
+
+    def metrics(self) -> dict[str, Array]:
+        return skip_metrics(self)
+
+
+@record(inner="inner")
+class LossScaleState(NamedTuple):
+    loss_scale: Array
+    good_steps: Array  # since the scale last changed
+    skipped: Array
+    total_skipped: Array
+    consecutive_skipped: Array
+    inner: State
+
+    def metrics(self) -> dict[str, Array]:
+        return {"loss_scale": self.loss_scale} | skip_metrics(self)
 
 
 def has_valid_weight(guard: Wrapper, flow: Flow) -> Array | bool:
@@ -31,16 +59,18 @@ def has_valid_weight(guard: Wrapper, flow: Flow) -> Array | bool:
     return True if weight is None else is_valid_weight(jnp.asarray(weight))
 
 
-def skip_unless(
+def guarded(
     passes: Array, guard: Wrapper, flow: Flow, run: Callable[[Flow], tuple[Flow, State]]
 ) -> tuple[Flow, State]:
-    """`flow.skip_unless`, except that a skipped `flush` still closes its window."""
+    """`skip_unless`, except that a skipped `flush` still closes its window."""
     flush = flow.scalar("accumulate", "flush") if guard._inside.having(Trait.WINDOWS) else None
     if flush is None:
-        return flow.skip_unless(passes, run)
-    counts = {k: passes if (x := getattr(flow, k)) is None else passes & x for k in _COUNTS}
-    end, inner = flow.zero_unless(passes).replace(**counts).skip_unless(passes | (flush != 0), run)
-    return end.replace(**{k: getattr(flow, k) for k in _COUNTS}), inner
+        return skip_unless(passes, flow, run)
+    call = call_of(flow)
+    counts = (passes if x is None else passes & x for x in (call.has_data, call.has_value))
+    start = with_call(zeroed_unless(passes, flow), Call(next(counts), next(counts)))
+    end, inner = skip_unless(passes | (flush != 0), start, run)
+    return with_call(end, call), inner
 
 
 def _all_finite(
@@ -97,9 +127,7 @@ class skip_nonfinite(Wrapper):
 
     def _run(self, flow: Flow, state: GuardState) -> tuple[Flow, GuardState]:
         flow, finite = _all_finite(self, flow, state.inner, self.axis_name)
-        flow, inner = skip_unless(
-            finite, self, flow, lambda flow: self._inside.run(flow, state.inner)
-        )
+        flow, inner = guarded(finite, self, flow, lambda flow: self._inside.run(flow, state.inner))
         return flow, GuardState(*tally(finite, state), inner)
 
 
@@ -164,7 +192,7 @@ class loss_scale(Wrapper):
             return self._inside.run(flow.scaled(lambda g: times(g, inverse)), state.inner)
 
         flow, finite = _all_finite(self, flow, state.inner, self.axis_name)
-        flow, inner = skip_unless(finite, self, flow, run_unscaled)
+        flow, inner = guarded(finite, self, flow, run_unscaled)
         skips = tally(finite, state)
         return flow, LossScaleState(*self._adapt(state, finite), *skips, inner)
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,53 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from optx._arrays.counters import at_step, counter, safe_increment
+from optx._arrays.dtypes import cast, scalar_dtype
+from optx._config.arguments import Check, OneOf, Tree, Whole
+from optx._config.base import by_value, check_in
 from optx._core.chain import as_link
-from optx._core.config.arguments import Check, OneOf, Whole
-from optx._core.config.base import by_value, check_in
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.link import Link, Sequential
-from optx._core.numerics.counters import at_step, counter, safe_increment
-from optx._core.numerics.dtypes import cast, scalar_dtype
+from optx._core.link import Sequential
 from optx._core.order import Trait
-from optx._core.records import State
-from optx._core.state import NOT_PINNED, InjectState
+from optx._core.records import State, record
+from optx._core.rule.state import NOT_PINNED
 from optx._core.transformation import GradientTransformation
-from optx._core.tree.by_path import by_path
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves
+from optx._optax.manners import BareState
 from optx._schedules.power import power_decay
+from optx._stored import is_ours, stored
+from optx._trees.by_path import by_path
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
 from optx._wrappers.ema import ema
 
 RATE = "learning_rate"
 # These pass for a number or, being callable, for a schedule.
 _NEVER_INJECTED = bool | type | by_path | jax.sharding.Mesh
+
+
+@record(inner="inner")
+class InjectState(NamedTuple):
+    steps: Array
+    hyperparams: dict[str, Array]  # the values last used, or assigned since
+    hyperparams_states: dict[str, Tree]  # of the schedules that keep any
+    own_rate: Array | None  # the `learning_rate` to go back to when it is unpinned
+    pinned_rate: Array
+    inner: State
+
+    def metrics(self) -> dict[str, Array]:
+        values = {name: jnp.asarray(x) for name, x in self.hyperparams.items()}
+        scalars = {name: x for name, x in values.items() if x.ndim <= jnp.ndim(self.steps)}
+        return {"count": self.steps} | scalars
+
+    # Optax's names for the fields
+
+    @property
+    def count(self) -> Array:  # type: ignore[override]
+        return self.steps
+
+    @property
+    def inner_state(self) -> State:
+        return self.inner
 
 
 def inject_hyperparams(
@@ -100,7 +127,8 @@ def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     return arguments
 
 
-class Injected(Link):
+@stored
+class Injected(BareState):
     """Builds `factory(**arguments)` anew at each step, from the values in its record."""
 
     factory: Callable[..., Any]
@@ -110,8 +138,7 @@ class Injected(Link):
 
     _name = "inject_hyperparams"
     _record = InjectState
-    _traits = Trait.NONE
-    _has_bare_state = True
+    _traits = Trait.SELECTS
     _shows_arguments = False
 
     def __repr__(self) -> str:
@@ -210,7 +237,7 @@ class Injected(Link):
     def _power_decays(self, values: Mapping[str, Array], steps: Array) -> dict[str, Array]:
         """`ema` reads a `power_decay` at the number of its averages, but gets only a value here."""
         names = [name for name, given in self._injected.items() if isinstance(given, power_decay)]
-        links = self._build(values).all() if names else ()
+        links = self._build(values).all if names else ()
         return {
             name: self._own_value(name, steps // link.every, {}, values[name].dtype, {})
             for link in links
@@ -228,10 +255,8 @@ class Injected(Link):
     def _parts(self) -> dict[str | None, Sequential]:
         return {None: self._inside}
 
-    def _parts_at(
-        self, flow: Flow, state: InjectState
-    ) -> dict[str | None, tuple[Sequential, State]]:
-        return {None: (self._build(self._values(flow, state)[0]), state.inner)}
+    def _built_at(self, flow: Flow, state: InjectState) -> Sequential:
+        return self._build(self._values(flow, state)[0])
 
 
 def _is_hyperparameter(name: str, value: Any) -> bool:
@@ -250,7 +275,7 @@ def _is_static(factory: Callable[..., Any], name: str, value: Any) -> bool:
     check = None if field is None else check_in(field.type, value)
     if field is not None and callable(value):
         # A function is a schedule only where a number may stand. A user's rule may not say.
-        return factory.__module__.startswith("optx.") if check is None else _refuses_numbers(check)
+        return is_ours(factory) if check is None else _refuses_numbers(check)
     return isinstance(check, Whole) and check.static
 
 

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY
+from typing import NamedTuple
 
+from optx._config.arguments import Flag, Mask
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import Flag, Mask
 from optx._core.flow import Flow
-from optx._core.flow.flow import FrozenPart
 from optx._core.link import Link
 from optx._core.order import Trait
-from optx._core.state import MaskedState
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, combine, mask_leaves
-from optx._wrappers.partition import flow_for_part
+from optx._core.records import State, record
+from optx._optax.keywords import flow_for_part
+from optx._parts.frozen import Frozen, freezing
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, combine, mask_leaves
+
+
+@record(inner="inner")
+class MaskedState(NamedTuple):
+    inner: State
 
 
 class masked(Wrapper):
@@ -40,7 +46,7 @@ class masked(Wrapper):
     mask_compatible_extra_args: Flag = False
 
     _record = MaskedState
-    _traits = Trait.SPLITS
+    _traits = Trait.SPLITS | Trait.SELECTS
 
     def _selected(self, layout: Layout, leaves: Leaves) -> list[bool]:
         return layout.mask(self.mask, "masked: mask", leaves)
@@ -104,14 +110,14 @@ class freeze(Link):
     def _trained(self, layout: Layout, leaves: Leaves) -> list[bool]:
         return [mask is not True for mask in self._masks(layout, leaves)]
 
-    def _frozen_parts(self, layout: Layout, leaves: Leaves) -> Iterator[FrozenPart]:
+    def _frozen_parts(self, layout: Layout, leaves: Leaves) -> Iterator[Frozen]:
         masks = enumerate(self._masks(layout, leaves))
-        return (FrozenPart(self, i, mask) for i, mask in masks if not isinstance(mask, bool))
+        return (Frozen(self, i, mask) for i, mask in masks if not isinstance(mask, bool))
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         leaves = combine(flow.updates, flow.params)
         flow = flow.restricted(self._trained(flow.layout, leaves))
-        return flow.freezing(self._frozen_parts(flow.layout, leaves)), state
+        return freezing(flow, self._frozen_parts(flow.layout, leaves)), state
 
     def _unfrozen(self, layout: Layout, params: Leaves, *, read: bool = False) -> Leaves:
         return mask_leaves(params, self._trained(layout, params))

@@ -17,11 +17,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from optx._core.backend.sharding import cast_like
+from optx._arrays.sharding import cast_like
+from optx._stored import stored
 
 _DECAY = 0.99  # of the running means, for each step
 
 
+@stored
 class Noise(NamedTuple):
     # Over the calls of the open window that had data.
     calls: Array

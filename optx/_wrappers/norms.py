@@ -6,20 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.base import Norm
-from optx._core.backend.sharding import cast_like, vary_like
+from optx._arrays.dtypes import scalar_dtype
+from optx._arrays.norm import BY_LEAF, IN_PASSING, norm_of, norms_by_layer
+from optx._arrays.sharding import cast_like, vary_like
+from optx._arrays.squares import Norm
+from optx._config.arguments import AxisName, Mask, Tree
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import AxisName, Mask, Tree
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.norm import BY_LEAF, IN_PASSING, norm_of, norms_by_layer
-from optx._core.numerics.dtypes import scalar_dtype
 from optx._core.order import Trait
 from optx._core.records import State, record
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, combine, mask_leaves
-from optx._core.tree.paths import show
+from optx._stored import stored
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, combine, mask_leaves
+from optx._trees.paths import show
 
 
+@stored
 class Norms(NamedTuple):
     grad_norm: Array
     update_norm: Array
@@ -65,7 +67,7 @@ class record_norms(Wrapper):
     stacked: Mask = None
 
     _record = NormsState
-    _traits = Trait.MEASURES | Trait.ALL_ROWS
+    _traits = Trait.MEASURES | Trait.ALL_ROWS | Trait.SELECTS
 
     def _members(self, layout: Layout, params: Leaves) -> dict[str, list[int]]:
         """The positions of each group's leaves."""
@@ -131,9 +133,7 @@ class record_norms(Wrapper):
                 )
 
         def by_leaf(keep: list[bool], axis_name: AxisName) -> Norm:
-            return norm_of(
-                mask_leaves(flow.updates, keep), axis_name, BY_LEAF, in_parts=flow.in_parts
-            )
+            return norm_of(mask_leaves(flow.updates, keep), axis_name, BY_LEAF)
 
         # A clip inside then shares its read of the gradients with us.
         start = flow.replace(known_norm=flow.known_norm or by_leaf)
@@ -144,15 +144,14 @@ class record_norms(Wrapper):
         norms = {}
         for group, old in state.norms.items():
             own = members.get(group, [])
-            cut = [place for place, i in enumerate(own) if i in flow.in_parts]
             if old.grad_norm.ndim:
                 columns = ([xs[i] for i in own] for xs in (start.updates, updates, params))
                 new = Norms(*(norms_by_layer(x, old.grad_norm) for x in columns))
             else:
                 new = Norms(
                     start.restricted(_picked(own, len(params))).norm().value,
-                    norm_of([updates[i] for i in own], method=IN_PASSING, in_parts=cut).value,
-                    norm_of([params[i] for i in own], in_parts=cut).value,
+                    norm_of([updates[i] for i in own], method=IN_PASSING).value,
+                    norm_of([params[i] for i in own]).value,
                 )
             norms[group] = jax.tree.map(cast_like, new, old)
         return end, NormsState(vary_like(norms, flow.params, None), inner)

@@ -6,14 +6,16 @@ from typing import NamedTuple, TypeVar
 import jax
 from jax import Array
 
-from optx._core.backend.sharding import is_on_host, on_device, on_host
+from optx._arrays.host import is_on_host, on_device, on_host
+from optx._config.arguments import Tree, is_staging, is_traced
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import is_traced
-from optx._core.flow import Flow
+from optx._core.flow import Extension, Flow, RunStep
+from optx._core.link import Sequential
 from optx._core.order import Trait
-from optx._core.records import State, record
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, is_array
+from optx._core.records import State, record, rewritten
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, is_array
+from optx._trees.paths import map_paired
 
 T = TypeVar("T")
 
@@ -21,6 +23,20 @@ T = TypeVar("T")
 @record(inner="inner")
 class OffloadState(NamedTuple):
     inner: State
+
+
+class _LeafByLeaf(Extension):
+    depth = -1
+
+    @staticmethod
+    def around_step(
+        run: RunStep, links: Sequential, flow: Flow, state: Tree
+    ) -> tuple[Leaves, Tree]:
+        if not is_staging():
+            return run(flow, state)
+        from optx._compile.offload import leaf_by_leaf
+
+        return leaf_by_leaf(lambda: run(flow, state))
 
 
 class offload(Wrapper):
@@ -43,7 +59,8 @@ class offload(Wrapper):
     inner: Inner
 
     _record = OffloadState
-    _traits = Trait.OFFLOADS | Trait.ALL_ROWS
+    _traits = Trait.OFFLOADS | Trait.ALL_ROWS | Trait.SELECTS
+    _extensions = (_LeafByLeaf(),)
 
     def _init(self, layout: Layout, params: Leaves) -> OffloadState:
         return in_host_memory(OffloadState(self._inside.init(layout, params)))
@@ -56,14 +73,13 @@ class offload(Wrapper):
                 "nothing. Use jit or shard_map on a mesh, with the state from init.",
                 stacklevel=2,
             )
-        # The core sees these copies in the traced step, and lets one leaf's follow another's.
         stored = in_host_memory(state).inner
         fetched = jax.tree.map(lambda x: on_device(x) if _is_moved(x) else x, stored)
-        end, inner = self._inside.run(flow.replace(may_branch=False), fetched)
-        origins = map(jax.tree.leaves, (inner, fetched, stored))
-        leaves = [home if new is old else new for new, old, home in zip(*origins)]
-        inner = jax.tree.unflatten(jax.tree.structure(inner), leaves)
-        return end.replace(may_branch=flow.may_branch), in_host_memory(OffloadState(inner))
+        flow, inner = self._inside.run(flow, fetched)
+        inner = map_paired(
+            lambda new, old, home: home if new is old else new, inner, fetched, stored
+        )
+        return flow, in_host_memory(OffloadState(inner))
 
     def _reset(self, layout: Layout, params: Leaves, state: OffloadState) -> OffloadState:
         raise ValueError(
@@ -75,13 +91,12 @@ class offload(Wrapper):
 def in_host_memory(state: T) -> T:
     """`state` with all that `offload` holds on the host, where a restore may not have put it."""
 
-    def is_offload(node: object) -> bool:
-        return isinstance(node, OffloadState)
-
-    def move(node: OffloadState) -> OffloadState:
+    def move(_: Tree, node: Tree) -> Tree:
+        if not isinstance(node, OffloadState):
+            return node
         return jax.tree.map(lambda x: on_host(_as_array(x)) if _is_moved(x) else x, node)
 
-    return jax.tree.map(lambda x: move(x) if is_offload(x) else x, state, is_leaf=is_offload)
+    return rewritten(state, move)
 
 
 def _as_array(leaf: object) -> Array:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import cast_like
-from optx._core.config.arguments import AxisName
-from optx._core.numerics.arithmetic import clamp, times, unless_infinite
-from optx._core.numerics.dtypes import is_narrow, largest, widen
-from optx._core.numerics.rounding import fold
-from optx._core.storage.arrays import Share, add_to_stored, store, update_average
+from optx._arrays.arithmetic import clamp, times, unless_infinite
+from optx._arrays.dtypes import is_narrow, largest, widen
+from optx._arrays.rounding import fold
+from optx._arrays.sharding import cast_like
+from optx._arrays.storage import Share, add_to_stored, store, update_average
+from optx._config.arguments import AxisName
 
 
 class Sync(NamedTuple):

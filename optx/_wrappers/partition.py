@@ -3,20 +3,24 @@
 import functools
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import KW_ONLY
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
+from optx._config.arguments import Flag
 from optx._core.chain import as_link
-from optx._core.config.arguments import Flag
 from optx._core.flow import REINITIALISE, Flow
-from optx._core.keywords import cut_down
 from optx._core.link import Link, Sequential
 from optx._core.order import Trait
-from optx._core.state import PartitionState
-from optx._core.tree.by_path import by_path  # noqa: F401 (old pickles look for it here)
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, combine, mask_leaves
-from optx._core.tree.paths import show
+from optx._core.records import State, record
+from optx._optax.keywords import flow_for_part
 from optx._rules.basic import set_to_zero
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, combine, mask_leaves
+from optx._trees.paths import show
+
+
+@record(groups="groups")
+class PartitionState(NamedTuple):
+    groups: dict[str, State]
 
 
 def _check_transforms(label: str, value: object) -> dict[Hashable, Link]:
@@ -62,7 +66,7 @@ class partition(Link):
     mask_compatible_extra_args: Flag = False
 
     _record = PartitionState
-    _traits = Trait.RESCALES | Trait.SPLITS
+    _traits = Trait.RESCALES | Trait.SPLITS | Trait.SELECTS
 
     @functools.cached_property
     def _groups(self) -> dict[str, Sequential]:
@@ -121,14 +125,6 @@ class partition(Link):
 
     def _split(self, layout: Layout, params: Leaves) -> dict[str | None, Leaves]:
         return {name: mask_leaves(params, own) for name, _, own in self._members(layout, params)}
-
-
-def flow_for_part(flow: Flow, own: list[bool], masks_extra: bool) -> Flow:
-    """`flow` cut down to some leaves; with `masks_extra`, in its parameter-shaped keywords too."""
-    extra = flow.extra
-    if masks_extra:
-        extra = {name: cut_down(value, flow.layout, own) for name, value in extra.items()}
-    return flow.restricted(own).replace(extra=extra, is_routed=True)
 
 
 def _is_frozen(group: Sequential) -> bool:

@@ -1,21 +1,36 @@
 """Scaling the updates down when a loss stops falling."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
-from optx._core.backend.sharding import cast_like
-from optx._core.config.arguments import NonNegative, OneOf, Period, Scalar, Steps, Within
+from optx._arrays.arithmetic import is_zero, times, zero_infinities
+from optx._arrays.counters import counter, safe_increment
+from optx._arrays.dtypes import scalar_dtype
+from optx._arrays.sharding import cast_like
+from optx._config.arguments import NonNegative, OneOf, Period, Scalar, Steps, Within
 from optx._core.flow import Flow
 from optx._core.link import Link
-from optx._core.numerics.arithmetic import is_zero, times, zero_infinities
-from optx._core.numerics.counters import counter, safe_increment
-from optx._core.numerics.dtypes import scalar_dtype
 from optx._core.order import Trait
-from optx._core.state import PlateauState
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves
+from optx._core.records import record
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
+from optx._wrappers.skipping import call_of
+
+
+@record()
+class PlateauState(NamedTuple):
+    scale: Array
+    best: Array
+    bad_windows: Array
+    cooldown: Array
+    phase: Array
+    value_sum: Array
+
+    def metrics(self) -> dict[str, Array]:
+        return {"scale": self.scale}
 
 
 class reduce_on_plateau(Link):
@@ -94,8 +109,8 @@ class reduce_on_plateau(Link):
                 for judged, x in zip(self._judge(state), state)
             )
         )
-        if flow.has_value is not None:
-            state = PlateauState(*(jnp.where(flow.has_value, a, b) for a, b in zip(state, old)))
+        if (has_value := call_of(flow).has_value) is not None:
+            state = PlateauState(*(jnp.where(has_value, a, b) for a, b in zip(state, old)))
         return flow.scaled(lambda u: times(u, state.scale)), state
 
     def _judge(self, state: PlateauState) -> PlateauState:

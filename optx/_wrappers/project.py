@@ -1,20 +1,24 @@
 """Constraints on the parameters."""
 
-import functools
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._core.backend.sharding import cast_like
-from optx._core.config.arguments import Tree
-from optx._core.flow import Flow, add
+from optx._arrays.arithmetic import difference
+from optx._arrays.dtypes import widen
+from optx._arrays.sharding import cast_like, shard_like
+from optx._arrays.storage import narrowed
+from optx._config.arguments import Tree
+from optx._core.flow import Extension, Flow, add
 from optx._core.link import Link, Sequential
-from optx._core.numerics.dtypes import widen
 from optx._core.order import Trait
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import (
+from optx._parts.frozen import unless_frozen, zero_frozen
+from optx._trees.layout import Layout
+from optx._trees.leaves import (
     Leaves,
     combine,
     is_array,
@@ -23,7 +27,7 @@ from optx._core.tree.leaves import (
     mask_leaves,
     present,
 )
-from optx._core.tree.paths import show
+from optx._trees.paths import show
 
 
 def _check_function(label: str, value: object) -> Callable[[Tree], Tree]:
@@ -57,38 +61,73 @@ class project(Link):
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         flow.require_params(self._name)
         moved = map_leaves(add, flow.params, flow.updates)
-        # It holds none of this step's arrays, so that it can serve wherever the flow gets to.
-        projection = functools.partial(
-            self._project, flow.layout, present(flow.params), present(moved)
-        )
-        given = flow.zero_frozen(combine(flow.params, moved))  # so that no norm counts them
+        projection = Projection(self.function, flow.layout, present(flow.params), present(moved))
+        given = zero_frozen(flow, combine(flow.params, moved))  # so that no norm counts them
         targets = map_leaves(cast_like, projection(given), moved)
-        end = flow.moved_to(targets)
-        return end.replace(projections=(*end.projections, projection)), state
-
-    def _project(
-        self, layout: Layout, seen: list[bool], moved: list[bool], params: Leaves
-    ) -> Leaves:
-        given = map_leaves(widen, mask_leaves(params, seen))
-        returned = layout.read(self.function(layout.build(given)), "results of project's function")
-        for i, param in enumerate(mask_leaves(given, moved)):
-            if param is not None and (fault := _fault_in(returned[i], param)):
-                raise ValueError(
-                    f"project: function returned {fault} for {show(layout.paths[i])}. It must "
-                    "return all the parameters, each with its own shape."
-                )
-        return mask_leaves(returned, moved)
+        return flow.moved_to(targets).extended(projection), state
 
     def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
         return {"projects": params}
 
 
-def projections_of(
-    links: Sequential, projections: Iterable[Any]
-) -> list[Callable[[Leaves], Leaves]]:
-    """Those of a flow's `projections` whose function one of `links` was built with."""
-    functions = [link.function for link in links.all() if isinstance(link, project)]
-    return [x for x in projections if any(x.func.__self__.function is f for f in functions)]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Projection(Extension):
+    """A `project` that has run. It holds no array of the step, so it can leave a branch."""
+
+    function: Callable[[Tree], Tree]
+    layout: Layout
+    seen: list[bool]
+    moved: list[bool]
+
+    lasts = True
+
+    def __call__(self, params: Leaves) -> Leaves:
+        """The leaves that it moved, taken to its set, and None for the others."""
+        layout, given = self.layout, map_leaves(widen, mask_leaves(params, self.seen))
+        returned = layout.read(self.function(layout.build(given)), "results of project's function")
+        for i, param in enumerate(mask_leaves(given, self.moved)):
+            if param is not None and (fault := _fault_in(returned[i], param)):
+                raise ValueError(
+                    f"project: function returned {fault} for {show(layout.paths[i])}. It must "
+                    "return all the parameters, each with its own shape."
+                )
+        return mask_leaves(returned, self.moved)
+
+    def is_of(self, links: Sequential) -> bool:
+        return any(isinstance(x, project) and x.function is self.function for x in links.all)
+
+    @staticmethod
+    def finish(flow: Flow, results: Leaves) -> Leaves:
+        if flow.returns_params or not any(present(results)):
+            return results
+        new = map_leaves(_add_as_caller, flow.params, combine(results, flow.results))
+        allowed = reprojected(flow, flow.params, new)
+        return combine(results, map_leaves(_nudged, results, new, allowed))
+
+
+def reprojected(flow: Flow, params: Leaves, moved: Leaves) -> Leaves:
+    """`moved`, which replace some of `params`, back in the set of every `project` so far."""
+    params = combine(params, moved)
+    for projection in flow.find(Projection):
+        allowed = map_leaves(cast_like, projection(zero_frozen(flow, params)), params)
+        params = combine(params, unless_frozen(flow, allowed, params))
+    return mask_leaves(params, present(moved))
+
+
+@jax.jit
+def _add_as_caller(param: Array, update: Array) -> Array:
+    return cast_like(add(param, narrowed(update, param.dtype)), param)
+
+
+@jax.jit
+def _nudged(update: Array, new: Array, allowed: Array) -> Array:
+    """`update`, a last digit further where its rounding would leave the parameter out of bounds."""
+    if jnp.iscomplexobj(update):
+        return update
+    rounded = widen(narrowed(update, new.dtype))
+    inwards = jnp.sign(shard_like(difference(allowed, new), update))
+    step = jax.lax.stop_gradient(inwards * abs(rounded) * float(jnp.finfo(new.dtype).eps))
+    return jnp.where(abs(step) > 0, rounded + step, update)
 
 
 def _fault_in(result: Any, param: Array) -> str | None:

@@ -9,30 +9,33 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from optx._core.backend.sharding import sum_over_shards, vary_like
+from optx._arrays.arithmetic import clamp
+from optx._arrays.counters import at_step, counter, safe_increment
+from optx._arrays.dtypes import cast, largest, scalar_dtype
+from optx._arrays.sharding import sum_over_shards, vary_like
+from optx._config.arguments import AxisName, OneOf, Scheduled, Tree, Whole, Within
 from optx._core.chain import Inner, Wrapper
-from optx._core.config.arguments import AxisName, OneOf, Scheduled, Whole, Within
-from optx._core.flow import REINITIALISE, Flow
-from optx._core.link import Link
-from optx._core.numerics.arithmetic import clamp
-from optx._core.numerics.counters import at_step, counter, safe_increment
-from optx._core.numerics.dtypes import cast, largest, scalar_dtype
+from optx._core.flow import REINITIALISE, Extension, Flow, RunStep
+from optx._core.link import Sequential
 from optx._core.order import Trait
 from optx._core.records import State, record
-from optx._core.state import skip_metrics
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves, is_array, is_trainable
+from optx._stored import stored
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, is_array, is_trainable
 from optx._wrappers.guards import (
     GUARD,
+    guarded,
     has_valid_weight,
     no_skips,
     on_all_devices,
-    skip_unless,
+    skip_metrics,
     tally,
 )
+from optx._wrappers.skipping import call_of
 from optx._wrappers.watching import watched_norm
 
 
+@stored
 class History(NamedTuple):
     """The signal on the last finite steps, oldest first."""
 
@@ -59,6 +62,22 @@ class SpikeState(NamedTuple):
 
     def metrics(self) -> dict[str, Array]:
         return skip_metrics(self)
+
+
+class _WhoseValue(Extension):
+    @staticmethod
+    def around_step(
+        run: RunStep, links: Sequential, flow: Flow, state: Tree
+    ) -> tuple[Leaves, Tree]:
+        readers = [link._name for link in links.all if link._traits & Trait.READS_VALUE]
+        is_unsaid = any(isinstance(x, skip_spikes) and x.watch is None for x in links.all)
+        if is_unsaid and readers and flow.extra.get("value") is not None:
+            warnings.warn(
+                f"skip_spikes judges value= in place of the gradient norm, but {readers[0]} reads "
+                'value= too. Say which is meant with watch="norm", "value" or "both".',
+                stacklevel=2,
+            )
+        return run(flow, state)
 
 
 class skip_spikes(Wrapper):
@@ -99,20 +118,12 @@ class skip_spikes(Wrapper):
 
     _record = SpikeState
     _traits = GUARD
+    _extensions = (_WhoseValue(),)
 
     @property
     def _shape(self) -> tuple[int, ...]:
         """Of the history, which has a row for each signal if there are two."""
         return (2, self.window) if self.watch == "both" else (self.window,)
-
-    def _check_call(self, flow: Flow, others: list[Link]) -> None:
-        readers = [link._name for link in others if link._traits & Trait.READS_VALUE]
-        if self.watch is None and readers and flow.extra.get("value") is not None:
-            warnings.warn(
-                f"skip_spikes judges value= in place of the gradient norm, but {readers[0]} reads "
-                'value= too. Say which is meant with watch="norm", "value" or "both".',
-                stacklevel=2,
-            )
 
     def _init(self, layout: Layout, params: Leaves) -> SpikeState:
         dtypes = (scalar_dtype(params), bool, bool)
@@ -133,7 +144,7 @@ class skip_spikes(Wrapper):
         is_finite = jnp.isfinite(norm.scaled) & on_all_devices(
             has_valid_weight(self, flow), self.axis_name
         )
-        signals = [_Signal(norm.value, self._on_any_device(flow.has_data), _LEAST_NOISE)]
+        signals = [_Signal(norm.value, self._on_any_device(call_of(flow).has_data), _LEAST_NOISE)]
         if value := self._value(flow, dtype):
             is_finite &= jnp.isfinite(value.size) | ~value.exists
             signals = [*signals, value] if self.watch == "both" else [value]
@@ -145,7 +156,7 @@ class skip_spikes(Wrapper):
         is_spike, history = _judge_all(history, signals, is_finite, sigmas)
         passes = is_finite & ~is_spike
 
-        flow, inner = skip_unless(passes, self, flow, lambda x: self._inside.run(x, state.inner))
+        flow, inner = guarded(passes, self, flow, lambda x: self._inside.run(x, state.inner))
         steps = jnp.where(passes, safe_increment(state.steps), state.steps)
         return flow, SpikeState(steps, *tally(passes, state), watches_value, history, inner)
 
@@ -162,7 +173,8 @@ class skip_spikes(Wrapper):
         spacing = float(jnp.finfo(value.dtype).eps) if is_inexact else 0.0
         # A sum is as good as a mean, since the test does not depend on the scale.
         size = sum_over_shards(cast(value, dtype), self.axis_name)
-        exists = on_all_devices(True if flow.has_value is None else flow.has_value, self.axis_name)
+        has_value = call_of(flow).has_value
+        exists = on_all_devices(True if has_value is None else has_value, self.axis_name)
         return _Signal(size, exists, max(spacing, _LEAST_NOISE))
 
     def _on_any_device(self, flag: Array | None) -> Array:

@@ -70,7 +70,7 @@ def test_a_missing_name_says_what_to_write(name, hint):
 
 
 def test_each_hint_into_optax_leads_somewhere():
-    from optx._compat import missing
+    from optx._optax import missing
 
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         for module, names in ((optax, missing._IN_OPTAX), (optax.contrib, missing._IN_CONTRIB)):

@@ -92,7 +92,7 @@ def without_docstrings(source):
 @pytest.mark.parametrize("layer", ["_rules", "_wrappers"])
 def test_no_rule_or_wrapper_names_a_platform_or_a_compiler(layer):
     sources = {name: text for name, text in MODULES.items() if name.startswith(f"optx.{layer}.")}
-    assert sources and HARDWARE.search(without_docstrings(MODULES["optx._core.backend.dispatch"]))
+    assert sources and HARDWARE.search(without_docstrings(MODULES["optx._arrays.backends.dispatch"]))
     assert not [
         f"{name}:{number}: {line.strip()}"
         for name, source in sources.items()

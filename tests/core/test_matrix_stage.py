@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optx
-from optx._core.backend import tpu
-from optx._core.backend.spread import Spread
+from optx._arrays.backends import tpu
+from optx._matrix.spread import Spread
 from tests.helpers import assert_close, random_tree
 
 # Five of one shape, which no mesh here divides, and one of another.

@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 
 import optx
 from optx._core.chain import Inner, Wrapper
-from optx._core.state import MaskedState
+from optx._wrappers.masked import MaskedState
 from tests.core.test_backends import as_on
 from tests.helpers import VIEWS, assert_close, assert_same_bits, operations, random_tree
 

@@ -10,7 +10,7 @@ import types
 
 import pytest
 
-from optx._native import build
+from optx._compile.native import build
 
 
 @pytest.fixture

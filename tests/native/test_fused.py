@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optx
-from optx._native import build, runner
+from optx._compile.native import build, runner
 from tests.helpers import (
     DEFAULT_FUSIONS,
     assert_close,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from optx._core.records import records_with_paths
-from optx._core.state import EmaState
+from optx._wrappers.ema import EmaState
 from tests.helpers import VIEWS, assert_close
 from tests.wrappers import nestings
 from tests.wrappers.nestings import LEAVES, START

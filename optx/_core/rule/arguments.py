@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from optx._core.config.arguments import Within
-from optx._core.config.base import check_in
-from optx._core.numerics.counters import at_step
-from optx._core.numerics.dtypes import cast
+from optx._arrays.counters import at_step
+from optx._arrays.dtypes import cast
+from optx._config.arguments import Within
+from optx._config.base import check_in
 from optx._core.rule.hooks import RuleHooks
 from optx._core.rule.hyper import Hyper, extended
-from optx._core.state import RuleState, rate_in_force
-from optx._core.tree.layout import Layout
-from optx._core.tree.leaves import Leaves
-from optx._core.tree.paths import show
+from optx._core.rule.state import RuleState, rate_in_force
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
+from optx._trees.paths import show
 
 _DECAY_MASKS = ("mask", "weight_decay_mask")
 # For each argument that differs from leaf to leaf, its value at every leaf.

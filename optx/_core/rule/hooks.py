@@ -4,15 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 from jax import Array
-from jax.typing import DTypeLike
 
+from optx._arrays.slots import Slots
 from optx._core.rule.hyper import Hyper
-from optx._core.storage.slots import Slots
 
 # For each slot: a number or an array, or either with a dtype.
 InitialSlots: TypeAlias = Mapping[str, object]
-# An array whose last two axes are matrices, or a tuple of such arrays with the same other axes.
-Matrices: TypeAlias = Array | tuple[Array, ...]
 
 
 class RuleHooks:
@@ -28,9 +25,6 @@ class RuleHooks:
     leaf_arguments: ClassVar[Mapping[str, Callable[[Any, tuple[int, ...]], Any]]] = {}
     """Arguments that take a value for each leaf, as a tree or a function such as `by_path`. Each
     has a function of one leaf's value and shape, whose result is what that leaf finds in `h`."""
-
-    refresh_slots_every: ClassVar[str | None] = None
-    """The argument that says every how many steps, from the first, `refresh_slots` runs."""
 
     only_rescales: ClassVar[bool] = False
     """Whether a zero gradient always gives a zero update. Such a rule may follow a guard or
@@ -67,34 +61,6 @@ class RuleHooks:
         """Runs once a step. Scalars that it sets on `h` are there for every leaf's `apply`."""
 
     @staticmethod
-    def matrices_for_apply(g: Array, p: Array, slots: Slots, h: Hyper) -> dict[str, Matrices]:
-        """Runs before `apply`, and returns work for `map_matrix`, by name.
-
-        Each value is an array whose last two axes are matrices, or a tuple of arrays with the same
-        other axes. `apply` finds each result in `h` under its name. What this assigns to `slots` or
-        sets on `h` is kept.
-        """
-        return {}
-
-    @staticmethod
-    def map_matrix(x: Any, h: Hyper) -> Array:
-        """From one matrix, or a tuple of them, to a matrix shaped like the first.
-
-        It runs once for each shape, on a stack from all the leaves, and on a mesh each device gets
-        whole matrices. So `h` has only what the leaves share. It may also be given zeros, as
-        padding. An argument named `mesh`, an `AbstractMesh`, serves where the arrays name none.
-        """
-        raise NotImplementedError("A Rule that hands over matrices must define map_matrix(x, h).")
-
-    @staticmethod
-    def matrix_dtype(h: Hyper) -> DTypeLike | None:
-        """The dtype in which `map_matrix` gets its first matrix, if that is real; by default wide.
-
-        `"fast"` is the fastest that is about as exact as the platform's float32 products.
-        """
-        return None
-
-    @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         """Returns what to add to `p`, and assigns new values to the attributes of `slots`.
 
@@ -103,15 +69,6 @@ class RuleHooks:
         An infinite element of `p` arrives as 0.
         """
         raise NotImplementedError("A Rule must define the static method apply(g, p, slots, h).")
-
-    @staticmethod
-    def matrices_for_refresh(slots: Slots, h: Hyper) -> dict[str, Matrices]:
-        """As `matrices_for_apply`, for `refresh_slots`."""
-        return {}
-
-    @staticmethod
-    def refresh_slots(slots: Slots, h: Hyper) -> None:
-        """Occasional, expensive work on one leaf's slots, after `apply`."""
 
     @staticmethod
     def eval_weights(p: Array, slots: Slots, h: Hyper) -> Array:

@@ -1,0 +1,1 @@
+"""Work on single arrays: arithmetic, rounding, storage, placement and the norm."""

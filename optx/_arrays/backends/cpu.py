@@ -1,0 +1,148 @@
+"""A CPU, where XLA runs one loop for each result, and writes out whatever two loops share.
+
+`tests/integration/test_compiled.py` holds each of these choices through the scratch memory that it
+saves.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optx._arrays.arithmetic import square
+from optx._arrays.backends.base import Backend, Reduction, read_layer
+from optx._arrays.branching import branch
+from optx._arrays.dtypes import is_narrow, scalar_dtype, widen
+from optx._arrays.rounding import GOLDEN
+from optx._arrays.sharding import is_explicit
+from optx._arrays.squares import Norm, batches, one_pass_norm, rescale_for
+from optx._config.arguments import Tree, is_traced
+
+_TINY = 2**12  # elements; such leaves add their squares first, which saves compiling a sum for each
+_LARGE = 2**16  # elements; smaller leaves are better run side by side
+
+
+def _is_large(x: Array) -> bool:
+    return not jax.export.is_symbolic_dim(x.size) and x.size > _LARGE
+
+
+def _is_tiny(x: Array) -> bool:
+    return not jax.export.is_symbolic_dim(x.size) and x.size <= _TINY
+
+
+def is_worth_waiting_for(x: Array) -> bool:
+    # On a mesh, each wait would be a collective.
+    return is_traced(x) and _is_large(x) and jax.typeof(x).sharding.mesh.size <= 1
+
+
+def add_dependency(earlier: list[Array], x: Array) -> Array:
+    """`x`, made to depend on one element of each of the `earlier` arrays.
+
+    The runtime starts loops in the order that they become ready: the moments of every leaf, then
+    every parameter. So each moment has left the cache by the time that it is read back, and the
+    temporaries of all leaves are alive at once. A leaf that waits for the one before avoids both.
+    """
+    numbers = [y for y in earlier if y.size and jnp.issubdtype(y.dtype, jnp.number)]
+    if not numbers:
+        return x
+    # The barriers keep XLA from recomputing those elements, or testing them in the next loop.
+    corners = [y[(0,) * y.ndim] for y in lax.optimization_barrier(lax.stop_gradient(numbers))]
+    probe = sum(y.real.astype(jnp.float32) for y in corners)
+    never = lax.optimization_barrier((probe < 0) & (probe > 0))
+    return jnp.where(never, 0, x)
+
+
+def careful_if_needed(plain: Reduction, careful: Reduction, x: Array) -> Array:
+    """XLA sums plain squares twice as fast as anything more."""
+    if not is_worth_waiting_for(x):
+        return careful(x)
+    result = plain(x)
+    return branch(jnp.isfinite(result).all(), lambda: result, lambda: careful(x))
+
+
+def two_pass_norm(arrays: list[Array], together: bool) -> Norm:
+    """Reads the arrays again only if they are not finite, or are beyond about 1e19 or 1e-13."""
+    # For one small array, a branch costs more than it saves. On an explicit mesh, `vmap` fails.
+    if (len(arrays) <= 1 and not any(map(_is_large, arrays))) or is_explicit(arrays):
+        return one_pass_norm(arrays)
+    plain = _sum_of_squares(arrays, None)
+    rescale = rescale_for(plain)
+    exact = branch(rescale != 1, lambda: _sum_of_squares(arrays, rescale), lambda: plain)
+    return Norm(jnp.sqrt(exact), rescale)
+
+
+def _sum_of_squares(arrays: list[Array], rescale: Array | None) -> Array:
+    """XLA writes a float16 array out in float32 before it sums it, so those go one at a time."""
+    tiny = [x for x in arrays if _is_tiny(x)]
+    total, earlier = jnp.zeros((), scalar_dtype(arrays)), list[Array]()
+    for batch in batches(tiny, True) + [[x] for x in arrays if not _is_tiny(x)]:
+        waits = batch[0].dtype == jnp.float16 and is_worth_waiting_for(batch[0])
+        part = _sum_of_batch(batch, rescale, earlier if waits else [])
+        total, earlier = total + part, [part] if waits else earlier
+    return total
+
+
+@jax.jit
+def _sum_of_batch(batch: list[Array], rescale: Array | None, earlier: list[Array]) -> Array:
+    batch = [add_dependency(earlier, x) for x in batch]
+    if rescale is not None or is_narrow(batch[0]):
+        # XLA stores a widened array or a broadcast factor that it sees shared with other work.
+        batch, rescale = lax.optimization_barrier((batch, rescale))
+    scaled = (widen(x) if rescale is None else widen(x) * rescale for x in batch)
+    return jnp.sum(functools.reduce(jnp.add, map(square, scaled)))
+
+
+def in_a_branch(function: Callable[[], Tree]) -> Tree:
+    """A barrier would be gone before loops are fused. A branch that is always taken stays."""
+    always = lax.optimization_barrier(True)
+    return lax.cond(always, function, lambda: jax.tree.map(jnp.zeros_like, function()))
+
+
+def read_as_bits(x: Array, index: Array, axis: int) -> Array:
+    """XLA would widen all of a 16-bit array to read or write a part. Integers it leaves alone."""
+    if not _is_half(x):
+        return read_layer(x, index, axis)
+    x, index = lax.optimization_barrier((x, index))  # so that the cast stays inside the loop
+    return read_layer(x.view(jnp.uint16), index, axis).view(x.dtype)
+
+
+def write_as_bits(x: Array, layer: Array, index: Array, axis: int) -> Array:
+    bits = jnp.uint16 if _is_half(x) else x.dtype
+    return lax.dynamic_update_slice_in_dim(x.view(bits), layer.view(bits), index, axis).view(
+        x.dtype
+    )
+
+
+def _is_half(x: Array) -> bool:
+    return x.dtype in (jnp.bfloat16, jnp.float16)
+
+
+def split_key(key: Array, count: int) -> list[Array]:
+    """The usual keys, but for one in a billion. A barrier would be gone before loops are fused."""
+    return [_key_at(key, offset) for offset in GOLDEN * np.arange(1, count + 1, dtype=np.uint32)]
+
+
+@jax.jit
+def _key_at(key: Array, offset: Array) -> Array:
+    # XLA does not copy a remainder into the loops that use it, so leaves of one shape share a loop.
+    return lax.rem(key + offset, np.uint32(2**32 - 5))
+
+
+CPU = Backend(
+    ("cpu",),
+    cond=branch,
+    norm=two_pass_norm,
+    passing_norm=two_pass_norm,
+    reduce=careful_if_needed,
+    add_dependency=add_dependency,
+    finish_first=in_a_branch,
+    read_layer=read_as_bits,
+    write_layer=write_as_bits,
+    split_key=split_key,
+    # A large matrix keeps every core busy by itself, and stays in the cache.
+    stacks_large_leaves=False,
+    stack_size=_LARGE,
+)

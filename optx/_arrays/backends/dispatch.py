@@ -1,0 +1,136 @@
+"""The back ends' jobs, each done the way that suits the platform that it is compiled for.
+
+The choice is made at lowering, so a program exported for a TPU on a CPU host gets the TPU's code.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import jax
+from jax import Array, lax
+
+from optx._arrays.backends import cpu
+from optx._arrays.backends.base import Backend, Reduction
+from optx._arrays.backends.gpu import GPU
+from optx._arrays.backends.tpu import TPU
+from optx._arrays.branching import branch, select
+from optx._arrays.sharding import is_explicit
+from optx._arrays.squares import Norm
+from optx._config.arguments import is_traced
+from optx._trees.leaves import Leaves
+
+T = TypeVar("T")
+
+BACKENDS = (cpu.CPU, GPU, TPU)
+_OTHERS = Backend(())
+_SMALL = 2**14  # elements
+
+
+def dispatch(job: Callable[[Backend], Callable[..., T]], *args: object) -> T:
+    """Calls `job(backend)(*args)`. Each distinct function is traced, and only one is compiled."""
+    bind = functools.cache(lambda function: functools.partial(function, *args))
+    by_platform = {name: bind(job(backend)) for backend in BACKENDS for name in backend.platforms}
+    default = bind(job(_OTHERS))
+    others = {name: function for name, function in by_platform.items() if function is not default}
+    return lax.platform_dependent(**others, default=default)
+
+
+def job_scope(name: str) -> AbstractContextManager[object]:
+    """Labels one operation for a profiler, and for `_compile`, which may do it in another way."""
+    return jax.named_scope(f"optx:{name}")
+
+
+def cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """Branches or selects, for a choice whether to pass over some of the state."""
+    if not is_traced(condition):
+        return branch(condition, then, otherwise)
+    if is_explicit(otherwise()):  # where JAX cannot `vmap` a conditional
+        return select(condition, then, otherwise)
+    with job_scope("cond"):
+        return dispatch(lambda backend: backend.cond, condition, then, otherwise)
+
+
+def joint_norm(arrays: list[Array], together: bool = True, in_passing: bool = False) -> Norm:
+    with job_scope("norm"):
+        return _joint_norm(arrays, together, in_passing)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _joint_norm(arrays: list[Array], together: bool, in_passing: bool) -> Norm:
+    return dispatch(lambda end: end.passing_norm if in_passing else end.norm, arrays, together)
+
+
+def reduce(plain: Reduction, careful: Reduction, x: Array) -> Array:
+    return dispatch(lambda backend: backend.reduce, plain, careful, x)
+
+
+def spread_scalar(x: Array, leaves: Leaves) -> Leaves:
+    """`x` for each leaf, in a form that lets small leaves of one shape share a kernel.
+
+    A large leaf keeps its own, since a launch is a small part of its time.
+    """
+    sizes = (getattr(leaf, "size", None) for leaf in leaves)
+    is_small = [isinstance(size, int) and size < _SMALL for size in sizes]
+    if sum(is_small) < 2 or not is_traced(x):
+        return [x] * len(leaves)
+    shared = dispatch(lambda backend: backend.scalar_for_small_leaves, x)
+    return [shared if small else x for small in is_small]
+
+
+def eigenvectors(matrix: Array) -> Array:
+    return dispatch(lambda backend: backend.eigenvectors, matrix)
+
+
+def q_factor(matrix: Array) -> Array:
+    return dispatch(lambda backend: backend.q_factor, matrix)
+
+
+def before_writing(read: Callable[[], T]) -> T:
+    """`read()`, finished before any of the arrays that it reads is overwritten with its results.
+
+    The compiler would otherwise copy each such array whole, to write a small part of it.
+    """
+    return dispatch(lambda backend: backend.finish_first, read)
+
+
+def leaf_keys(key: Array | None, leaves: Leaves) -> Leaves:
+    """A key for rounding each of the leaves that are present."""
+    count = sum(leaf is not None for leaf in leaves)
+    if key is None or not count:
+        return [None] * len(leaves)
+    keys = iter(_split_key(key, count))
+    return [None if leaf is None else next(keys) for leaf in leaves]
+
+
+@jax.jit(static_argnums=1)
+def _split_key(key: Array, count: int) -> list[Array]:
+    return dispatch(lambda backend: backend.split_key, key, count)
+
+
+class Serializer:
+    """Makes large leaves run one after another, on hardware where that saves time or memory."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._earlier: list[Array] = []
+
+    def wait(self, x: Array) -> Array:
+        """`x`, ready once the last large leaf is done."""
+        if not self._earlier or not self.covers(x):
+            return x
+        with job_scope("wait"):
+            return _wait(self._earlier, x)
+
+    def done(self, x: Array, results: list[Array]) -> None:
+        if self.covers(x):
+            self._earlier = results
+
+    def covers(self, x: Array) -> bool:
+        return self._enabled and cpu.is_worth_waiting_for(x)
+
+
+@jax.jit
+def _wait(earlier: list[Array], x: Array) -> Array:
+    return dispatch(lambda backend: backend.add_dependency, earlier, x)

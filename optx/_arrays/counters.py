@@ -1,0 +1,47 @@
+"""Step counters, which saturate rather than wrap, and the schedules that they drive."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from optx._arrays.dtypes import cast
+from optx._config.arguments import Scheduled
+
+LAST_COUNT = 2**31 - 1
+# A schedule sees no count above this, so that its own `step + 1` cannot overflow.
+LAST_SCHEDULED = 2**31 - 2**16
+
+
+def counter() -> Array:
+    return jnp.zeros((), jnp.int32)
+
+
+@jax.jit
+def safe_increment(count: Array) -> Array:
+    return jnp.minimum(count, LAST_COUNT - 1) + 1
+
+
+@jax.jit
+def tick(steps: Array, phase: Array, period: ArrayLike) -> tuple[Array, Array]:
+    """The next step count and its remainder by `period`, which goes on when the count is full."""
+    position = jnp.where(steps < LAST_COUNT, steps, phase)
+    return safe_increment(steps), cast((position % period + 1) % period, jnp.int32)
+
+
+@jax.jit
+def next_age(age: Array, period: Array | int) -> Array:
+    """`age + 1`. When full it steps back by whole periods, which keeps its rhythm going."""
+    return cast(jnp.where(age < LAST_COUNT, age, age - (2**30 // period) * period) + 1, jnp.int32)
+
+
+def at_step(label: str, value: Scheduled, steps: Array, dtype: DTypeLike) -> Any:
+    """A hyperparameter's value now. Python numbers stay as they are, in double precision."""
+    if callable(value):
+        result = value(jnp.minimum(steps, LAST_SCHEDULED))
+        if isinstance(result, str) or result is None or jnp.shape(result) != ():
+            raise ValueError(f"{label} is a schedule that must return a scalar, got {result!r}.")
+        return cast(jnp.asarray(result, dtype), dtype)
+    return cast(value, dtype) if isinstance(value, Array) else value

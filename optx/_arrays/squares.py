@@ -1,0 +1,130 @@
+"""Sums of squares at several scales, so that one of them is in range however large the numbers."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from optx._arrays.arithmetic import square
+from optx._arrays.dtypes import cast, scalar_dtype, wide_dtype, widen
+from optx._arrays.sharding import is_placed_by_compiler
+
+_LONG_ROW = 256  # long enough that a sum for each row takes next to no memory
+_MOST_TOGETHER = 32  # arrays in one kernel, which can take only so many operands
+
+
+class Norm(NamedTuple):
+    """`scaled / rescale`: two parts, since finite gradients can have a norm that overflows."""
+
+    scaled: Array
+    rescale: Array
+
+    @property
+    def value(self) -> Array:
+        return self.scaled / self.rescale
+
+
+def far_from_one(dtype: DTypeLike) -> float:
+    """A power of two that brings squares which underflow or overflow back into range."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 11 // 16)
+
+
+def rescale_for(sum_of_squares: Array) -> Array:
+    """1 if the squares were in range, else the factor with which to measure again."""
+    far, one = far_from_one(sum_of_squares.dtype), jnp.ones_like(sum_of_squares)
+    rescale = jnp.where(sum_of_squares < 1 / far, far, one)
+    return jnp.where(jnp.isfinite(sum_of_squares), rescale, 1 / far)
+
+
+def from_three_scales(plain: Array, raised: Array, lowered: Array) -> Norm:
+    rescale = rescale_for(plain)
+    chosen = jnp.where(rescale > 1, raised, jnp.where(rescale < 1, lowered, plain))
+    return Norm(jnp.sqrt(chosen), rescale)
+
+
+def to_three_scales(norm: Norm) -> Array:
+    far = far_from_one(norm.scaled.dtype)
+    ratios = np.array([1, far, 1 / far], norm.scaled.dtype) / norm.rescale
+    return square(lax.optimization_barrier(ratios) * norm.scaled)
+
+
+def three_scales(dtype: DTypeLike) -> tuple[Array, ...]:
+    return _unknown([0, far_from_one(dtype), 1 / far_from_one(dtype)], dtype)
+
+
+def _two_scales(dtype: DTypeLike) -> tuple[Array, ...]:
+    """In float32, the lower takes 2**32 of the largest numbers, and the upper a norm of 1e-26."""
+    exponent = np.finfo(dtype).maxexp
+    return _unknown([0, 2.0 ** (exponent // 4), 2.0 ** (-exponent * 5 // 8)], dtype)
+
+
+def _unknown(numbers: list[float], dtype: DTypeLike) -> tuple[Array, ...]:
+    """A zero and some factors, for squaring `x*factor + zero`.
+
+    If it knew the factor or `x`, XLA would square the bare factor, which overflows.
+    """
+    return lax.optimization_barrier(tuple(np.array(numbers, dtype)))
+
+
+def one_pass_norm(arrays: list[Array], together: bool = False) -> Norm:
+    """Sums the squares at three scales in one read, and keeps the sum that is in range."""
+    zero, *factors = three_scales(scalar_dtype(arrays))
+    return from_three_scales(*_sums(batches(arrays, together), [None, *factors], zero))
+
+
+def two_scale_norm(arrays: list[Array], together: bool) -> Norm:
+    """The same at two scales, which compiles faster, and is inexact below 1e-26."""
+    zero, *factors = _two_scales(scalar_dtype(arrays))
+    return _from_two_scales(*_sums(batches(arrays, together), factors, zero), *factors)
+
+
+def one_sum_norm(arrays: list[Array], together: bool) -> Norm:
+    """The same from one complex sum, since XLA fuses only one sum with other results."""
+    dtype = scalar_dtype(arrays)
+    zero, *factors = _two_scales(dtype)
+    total = lax.complex(zero, zero)
+    for x in map(widen, arrays):
+        squares = lax.complex(*(square(x * factor + zero).astype(dtype) for factor in factors))
+        # By rows first. XLA would otherwise reshape the array, and could not step it in place.
+        total += jnp.sum(lax.optimization_barrier(squares.sum(-1)) if x.ndim > 1 else squares)
+    return _from_two_scales(total.real, total.imag, *factors)
+
+
+def _from_two_scales(raised: Array, lowered: Array, far: Array, near: Array) -> Norm:
+    fits = jnp.isfinite(raised)
+    return Norm(jnp.sqrt(jnp.where(fits, raised, lowered)), jnp.where(fits, far, near))
+
+
+def batches(arrays: list[Array], together: bool) -> list[list[Array]]:
+    """Arrays that can add their squares element by element, and then share one sum."""
+    groups = collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        is_alone = not together or (x.ndim > 1 and is_placed_by_compiler(x))
+        groups[i if is_alone else jax.typeof(x)].append(x)
+    size = _MOST_TOGETHER
+    return [xs[i : i + size] for xs in groups.values() for i in range(0, len(xs), size)]
+
+
+def _sums(groups: list[list[Array]], factors: Sequence[Array | None], zero: Array) -> list[Array]:
+    parts = [_sums_of_batch(batch, factors, zero) for batch in groups]
+    return [sum((part[i] for part in parts), zero) for i in range(len(factors))]
+
+
+@jax.jit
+def _sums_of_batch(batch: list[Array], factors: list[Array | None], zero: Array) -> list[Array]:
+    batch = [cast(x, jnp.promote_types(wide_dtype(x), zero.dtype)) for x in batch]
+    squares = [
+        functools.reduce(jnp.add, (square(x if k is None else x * k + zero) for x in batch))
+        for k in factors
+    ]
+    x = squares[0]
+    if x.ndim > 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= _LONG_ROW:
+        # A large sum takes two kernels. This way all the scales share the second.
+        return list(jnp.sum(jnp.stack([jnp.sum(y, -1) for y in squares]), range(1, x.ndim)))
+    return list(map(jnp.sum, squares))

@@ -1,1 +1,0 @@
-"""Types, helpers and hints that code written for Optax looks for."""

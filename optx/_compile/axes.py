@@ -1,0 +1,142 @@
+"""Along which axes an operation treats every index alike, and running it on some indices only.
+
+Axes get labels as in `einsum`. For a sum over the rows of a matrix, the operand has `(0, 1)` and
+the result `(1,)`: columns can be summed one at a time, and rows cannot. An axis labelled None has
+to stay whole.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Var
+from jax.sharding import NamedSharding
+
+from optx._arrays.sharding import whole_along
+from optx._compile.jaxprs import Atom, bind, name_of, type_of
+
+_Labels: TypeAlias = Sequence[int | None]
+
+_ELEMENT_WISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    complex conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge
+    gt imag integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg nextafter not
+    optimization_barrier optx_one_way or pow pvary real reduce_precision rem reshard round rsqrt
+    select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor
+"""
+ELEMENT_WISE = frozenset(_ELEMENT_WISE.split())
+REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
+
+
+class Axes(NamedTuple):
+    operands: list[_Labels]
+    results: list[_Labels]
+
+
+def axes_of(eqn: JaxprEqn) -> Axes | None:
+    """The labels of an operation's axes, if it is one that we know."""
+    name, params = name_of(eqn), eqn.params
+    operands, results = ([_shape(x) for x in atoms] for atoms in (eqn.invars, eqn.outvars))
+    if name == "scan":
+        return _mapped(eqn, operands, results)
+    if not results or (len(results) > 1 and name != "split"):
+        return None
+    shape, own = results[0], range(len(results[0]))
+    if name in ELEMENT_WISE or name == "iota":
+        fits = all(len(x) in (0, len(shape)) for x in operands)
+        return Axes([_broadcast(x, shape, own) for x in operands], [own]) if fits else None
+    if name == "broadcast_in_dim":
+        return Axes([_broadcast(operands[0], shape, params["broadcast_dimensions"])], [own])
+    if name in REDUCTIONS or name == "squeeze":
+        gone, given = params["dimensions" if name == "squeeze" else "axes"], range(len(operands[0]))
+        return Axes([given], [[axis for axis in given if axis not in gone]])
+    if name == "transpose":
+        return Axes([own], [params["permutation"]])
+    if name == "stack":
+        given = range(len(shape) - 1)
+        return Axes([given] * len(operands), [_with(given, params["axis"])])
+    if name in ("concatenate", "slice", "split"):
+        same = [d if len({x[d] for x in operands + results}) == 1 else None for d in own]
+        return Axes([same] * len(operands), [same] * len(results))
+    if name == "reshape" and params["dimensions"] is None:
+        return _reshaped(operands[0], shape)
+    return _product(eqn, *operands) if name == "dot_general" else None
+
+
+def _shape(atom: Atom) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def _with(labels: _Labels, axis: int) -> _Labels:
+    return [*labels[:axis], None, *labels[axis:]]
+
+
+def _broadcast(operand: tuple[int, ...], shape: tuple[int, ...], to: Sequence[int]) -> _Labels:
+    return [int(axis) if size == shape[axis] else None for size, axis in zip(operand, to)]
+
+
+def _reshaped(before: tuple[int, ...], after: tuple[int, ...]) -> Axes:
+    """An axis survives if it keeps its length, and as many elements come before it."""
+    old, new = ([(math.prod(x[:d]), x[d]) for d in range(len(x))] for x in (before, after))
+    return Axes(
+        [[new.index(x) if x in new and x[1] > 1 else None for x in old]],
+        [[d if x in old and x[1] > 1 else None for d, x in enumerate(new)]],
+    )
+
+
+def _product(eqn: JaxprEqn, *operands: tuple[int, ...]) -> Axes:
+    summed, batched = eqn.params["dimension_numbers"]
+    free = iter(range(len(batched[0]), len(_shape(eqn.outvars[0]))))
+    labels: list[_Labels] = [
+        [None if d in gone else batch.index(d) if d in batch else next(free) for d in range(len(x))]
+        for x, gone, batch in zip(operands, summed, batched)
+    ]
+    return Axes(labels, [range(len(_shape(eqn.outvars[0])))])
+
+
+def _mapped(
+    eqn: JaxprEqn, operands: list[tuple[int, ...]], results: list[tuple[int, ...]]
+) -> Axes | None:
+    """A loop with no carry, as from `lax.map`. What it scans has one more axis outside it."""
+    body = eqn.params["jaxpr"]
+    if eqn.effects or any(len(x) == y.ndim for x, y in zip(results, body.out_avals)):
+        return None
+
+    def labels(outside: tuple[int, ...], inside: Array) -> _Labels:
+        return [0] * (len(outside) - inside.ndim) + [None] * inside.ndim
+
+    return Axes([*map(labels, operands, body.in_avals)], [*map(labels, results, body.out_avals)])
+
+
+def label_of(eqn: JaxprEqn, axes: Axes, axis_of: Mapping[Var, int]) -> int | None:
+    """The label that the given axes of some operands share, if they do."""
+    operands = zip(eqn.invars, axes.operands)
+    found = {labels[axis_of[x]] for x, labels in operands if isinstance(x, Var) and x in axis_of}
+    return found.pop() if len(found) == 1 else None
+
+
+def position(labels: _Labels, label: int | None) -> int | None:
+    return list(labels).index(label) if label is not None and label in labels else None
+
+
+def bind_on_part(eqn: JaxprEqn, args: list[Array], axis: int | None, indices: Array) -> list[Array]:
+    """Runs an operation on operands of which only some `indices` are there, as along `axis`."""
+    name, params = name_of(eqn), dict(eqn.params)
+    if axis is None:
+        return bind(eqn, args)
+    for key, value in params.items():
+        if key in ("shape", "new_sizes", "limit_indices"):
+            params[key] = (*value[:axis], len(indices), *value[axis + 1 :])
+        elif key == "length":
+            params[key] = len(indices)
+        elif isinstance(value, NamedSharding):
+            params[key] = whole_along(value, axis)
+    results = bind(eqn.replace(params=params), args)
+    if name == "iota" and params["dimension"] == axis:  # a position in the whole array
+        positions = indices.astype(type_of(eqn.outvars[0]).dtype)
+        others = [d for d in range(results[0].ndim) if d != axis]
+        return [jnp.zeros_like(results[0]) + lax.expand_dims(positions, others)]
+    return results

@@ -1,0 +1,264 @@
+"""Tracing a function into one flat list of operations, and running such a list."""
+
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from optx._config.arguments import Tree, is_traced
+from optx._trees.paths import is_none, map_paired
+
+T = TypeVar("T")
+Atom: TypeAlias = Var | Literal
+# Gives the jaxpr that is to take an operation's place, or None to keep the operation whole.
+Rewrite: TypeAlias = Callable[[JaxprEqn], ClosedJaxpr | None]
+
+
+class Program(NamedTuple):
+    inputs: list[Var]
+    constants: dict[Var, Array]
+    eqns: list[JaxprEqn]
+    outputs: list[Atom]
+
+
+class _Output(int):
+    """The position of one of a jaxpr's results."""
+
+
+class Traced(Generic[T]):
+    """What `function()` computes, less all that its result does not need.
+
+    `jaxpr` takes as `args` the arrays that the function closes over, and then those `given` to it.
+    """
+
+    def __init__(self, function: Callable[..., T], given: Sequence[Array] = ()) -> None:
+        def traced_leaves(*arrays: Array) -> list[Array]:
+            leaves, self._structure = jax.tree.flatten(function(*arrays), is_none)
+            self._static = {
+                i: x for i, x in enumerate(leaves) if not is_traced(x) or isinstance(x, jax.Ref)
+            }
+            return [x for i, x in enumerate(leaves) if i not in self._static]
+
+        closed = jax.make_jaxpr(traced_leaves)(*given)
+        inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        jaxpr, is_used = dce_jaxpr(
+            closed.jaxpr.replace(constvars=[], invars=inputs),
+            True,
+            instantiate=[False] * len(closed.consts) + [True] * len(given),
+        )
+        self.jaxpr = ClosedJaxpr(jaxpr, [])
+        self.args = list(itertools.compress([*closed.consts, *given], is_used))
+        self.first_given = len(self.args) - len(given)
+
+    def result(self, outputs: Iterable[object]) -> T:
+        arrays, count = iter(outputs), len(self._static) + len(self.jaxpr.out_avals)
+        leaves = (self._static[i] if i in self._static else next(arrays) for i in range(count))
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def pairs(self, old: Tree) -> dict[int, int]:
+        """For outputs that have a counterpart in `old`, where that is among `args`."""
+        position = {id(x): j for j, x in enumerate(self.args[: self.first_given])}
+        found = {}
+
+        def note(output: object, before: object) -> None:
+            if isinstance(output, _Output) and id(before) in position:
+                found[int(output)] = position[id(before)]
+
+        map_paired(note, self.result(map(_Output, itertools.count())), old)
+        return found
+
+    def counterparts(self, program: Program, old: Tree) -> dict[Var, Var]:
+        """The same for a flat form of `jaxpr`: from outputs to the inputs that they can replace."""
+        pairs = ((program.outputs[i], program.inputs[j]) for i, j in self.pairs(old).items())
+        return {new: x for new, x in pairs if isinstance(new, Var) and new.aval == x.aval}
+
+
+def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
+    """One list of operations, in which each scalar is computed once.
+
+    Every operation keeps the names of the scopes around it.
+    """
+    constants: dict[Var, Array] = {}
+    eqns: list[JaxprEqn] = []
+    scalars: dict[Hashable, list[Var]] = {}
+
+    def emit(eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
+        results = [Var(var.aval) for var in eqn.outvars]
+        is_scalar = not any(map(has_axes, results)) and not any(map(has_axes, operands))
+        if is_scalar and eqn.primitive.name == "convert_element_type":
+            (x,), kind = operands, type_of(results[0])
+            if isinstance(x, Literal) and x.aval == kind.update(weak_type=True) != kind:
+                return [Literal(np.asarray(x.val, kind.dtype), kind)]  # a constant stays one
+        if is_scalar and not eqn.effects:
+            earlier = scalars.setdefault(signature(eqn, operands), results)
+            if earlier is not results:
+                return earlier
+        eqns.append(eqn.replace(operands, results))
+        return results
+
+    def inline(closed: ClosedJaxpr, operands: Sequence[Atom], names: Any) -> list[Atom]:
+        jaxpr: Jaxpr = closed.jaxpr
+        atoms: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
+        for var, value in zip(jaxpr.constvars, closed.consts):
+            atoms[var] = constant = Var(var.aval)
+            constants[constant] = value
+        for eqn in jaxpr.eqns:
+            inputs = [x if isinstance(x, Literal) else atoms[x] for x in eqn.invars]
+            results: Sequence[Atom]
+            body, own = rewrite(eqn), eqn.source_info.name_stack
+            if body is None:
+                results = emit(
+                    eqn.replace(source_info=eqn.source_info.replace(name_stack=names + own)), inputs
+                )
+            else:  # the parts of a job are not that job
+                inputs = inputs[1:] if eqn.primitive.name == "cond" else inputs
+                results = inline(body, inputs, names + (own[:-1] if job_of(eqn) else own))
+            atoms.update(zip(eqn.outvars, results))
+        return [x if isinstance(x, Literal) else atoms[x] for x in jaxpr.outvars]
+
+    inputs = [Var(var.aval) for var in closed.jaxpr.invars]
+    return Program(
+        inputs, constants, eqns, inline(closed, inputs, source_info_util.new_name_stack())
+    )
+
+
+def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body of a `jit`, unless it is one of the back ends' jobs or places its arrays."""
+    if eqn.primitive.name != "jit" or job_of(eqn):
+        return None
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    is_placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+    return None if is_placed else eqn.params["jaxpr"]
+
+
+def branchless(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The same, and the selects in place of a branch that would need all its operands at once."""
+    return branch_for("cuda", eqn) if job_of(eqn) == "cond" else called(eqn)
+
+
+def undifferentiated(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The same, for a step that `jax.grad` will not see."""
+    return eqn.params["call_jaxpr"] if name_of(eqn) == "custom_jvp_call" else branchless(eqn)
+
+
+def branch_for(platform: str, eqn: JaxprEqn) -> ClosedJaxpr | None:
+    fits = (
+        names is None or platform in names for names in eqn.params.get("branches_platforms") or ()
+    )
+    return next(itertools.compress(eqn.params.get("branches", ()), fits), None)
+
+
+def job_of(eqn: JaxprEqn) -> str | None:
+    """The name that `job_scope` gave to an operation."""
+    if eqn.primitive.name not in ("jit", "cond"):
+        return None
+    found = re.search(r"(?:^|/)optx:(\w+)$", str(eqn.source_info.name_stack))
+    return found[1] if found else None
+
+
+def without(program: Program, eqns: list[JaxprEqn]) -> Program:
+    """`program` less some operations, each of which gives its last operand back."""
+    dropped, same = set(map(id, eqns)), dict[Var, Atom]()
+
+    def current(atom: Atom) -> Atom:
+        return same.get(atom, atom) if isinstance(atom, Var) else atom
+
+    kept = []
+    for eqn in program.eqns:
+        operands = [*map(current, eqn.invars)]
+        if id(eqn) in dropped:
+            same[eqn.outvars[0]] = operands[-1]
+        else:
+            kept.append(eqn if operands == eqn.invars else eqn.replace(operands))
+    return program._replace(eqns=kept, outputs=[*map(current, program.outputs)])
+
+
+def passed_through(eqn: JaxprEqn) -> dict[int, int]:
+    """For a `cond`: the results that are operands as they came, unless its branch is taken.
+
+    It maps their positions to those of the operands, which are counted after the index.
+    """
+    if eqn.primitive.name != "cond":
+        return {}
+    idle = eqn.params["branches"][0].jaxpr
+    positions = {var: j for j, var in enumerate(idle.invars)}
+    return {
+        i: positions[x] for i, x in enumerate(idle.outvars) if isinstance(x, Var) and x in positions
+    }
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    return eqn.primitive.name
+
+
+def scopes_of(eqn: JaxprEqn) -> list[str]:
+    """The names that optx gave to the scopes around an operation, from the outside in."""
+    return re.findall(r"\boptx\.(\w+)", str(eqn.source_info.name_stack))
+
+
+def has_side_effects(jaxpr: ClosedJaxpr | JaxprEqn) -> bool:
+    """Whether it has an `io_callback` or a mutable array, which must run just as it was written."""
+    kinds = (type(effect).__name__ for effect in jaxpr.effects)
+    return any(re.search("IO|Read|Write|Accum|MutableArray", kind) for kind in kinds)
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [x for x in atoms if isinstance(x, Var)]
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def has_axes(atom: Atom) -> bool:
+    """Whether it has any axes."""
+    return bool(getattr(atom.aval, "shape", ()))
+
+
+def signature(eqn: JaxprEqn, operands: Iterable[Hashable | Literal]) -> Hashable:
+    """Equal for two operations that do the same to the same operands."""
+    keys = (
+        (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands
+    )
+    return eqn.primitive, eqn.ctx, *eqn.params.items(), *keys
+
+
+def read(values: dict[Var, Array], atom: Atom) -> Array:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Array]) -> list[Array]:
+    """Runs one operation again."""
+    source, params = eqn.source_info, eqn.primitive.get_bind_params(eqn.params)
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(eqns: Iterable[JaxprEqn], values: dict[Var, Array]) -> None:
+    """Runs operations in order, and adds their results to `values`."""
+    for eqn in eqns:
+        values.update(zip(eqn.outvars, bind(eqn, [read(values, x) for x in eqn.invars])))
+
+
+def compute(
+    eqns: list[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], effects: bool = False
+) -> list[Array]:
+    """Runs only the operations that `wanted` still needs, and if asked, those with `effects`."""
+    missing, needed = set(variables(wanted)) - values.keys(), []
+    for eqn in reversed(eqns):
+        is_done = bool(eqn.outvars) and all(var in values for var in eqn.outvars)
+        if not is_done and ((effects and eqn.effects) or not missing.isdisjoint(eqn.outvars)):
+            needed.append(eqn)
+            missing.update(var for var in variables(eqn.invars) if var not in values)
+    evaluate(reversed(needed), values)
+    return [read(values, x) for x in wanted]

@@ -1,0 +1,212 @@
+"""Writes a leaf's function out as the body of a C++ loop.
+
+Only names that are made here, and integers, reach the source. Shapes and floating constants are
+arguments, so one build serves every leaf and every learning rate. SGD comes out as
+
+    const float s0 = *(const float*)chunk.inputs[2];    // minus the rate
+    for (int64_t i = chunk.begin; i < chunk.end; ++i) {
+      const float v1 = in0[i], v2 = in1[i];
+      const float v3 = s0 * v1, v4 = v2 + v3;
+      out0[i] = v4;
+    }
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from optx._compile.jaxprs import Atom, has_axes, type_of
+from optx._compile.native.operations import BFLOAT16, TYPES, expression
+from optx._compile.stages import LeafFunction
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_UNCHANGED = ("broadcast_in_dim", "copy", "stop_gradient", "name")
+_ACROSS = ("cum", "dot_general", "reduce", "rev", "sort", "transpose", "while", "scan", "cond")
+_MOST_SPECIALISED = 2  # conditions, each of which doubles the code
+
+
+class NotElementwiseError(Exception):
+    """A function that is not meant for a loop. The message says why."""
+
+
+class UnknownPrimitiveError(NotElementwiseError):
+    """A function that may well be element-wise, but has an operation that we cannot write."""
+
+
+class Loop(NamedTuple):
+    source: str
+    order: list[int]  # the function's inputs as the loop takes them, with the arrays first
+    constants: list[float]
+
+
+class _Value(NamedTuple):
+    name: str
+    literal: Literal | None = None
+
+
+def norm_source(dtype: np.dtype) -> str | None:
+    if dtype not in (BFLOAT16, np.float32, np.float64):
+        return None
+    return _source([], [f"sum_squares<{_stored_type(dtype)}>(chunk);"])
+
+
+def emit(leaf: LeafFunction, replaces: Sequence[int | None]) -> Loop:
+    """`replaces` has, for each output, the input whose buffer it is written over, if any."""
+    order = sorted(range(len(leaf.inputs)), key=lambda i: not has_axes(leaf.inputs[i]))
+    if not order or not has_axes(first := leaf.inputs[order[0]]):
+        raise NotElementwiseError("")  # it only fills an array, which XLA need not even store
+    writer = _Writer(type_of(first).shape)
+    values = {leaf.inputs[i]: writer.load(leaf.inputs[i], slot) for slot, i in enumerate(order)}
+    writer.run(leaf.eqns, values)
+    for slot, (var, old) in enumerate(zip(leaf.outputs, replaces)):
+        writer.store(var, slot, values[var], None if old is None else values[leaf.inputs[old]])
+    if writer.unknown:
+        raise UnknownPrimitiveError(f"the primitive {writer.unknown[0]!r} has no native form")
+    return Loop(writer.source(), order, writer.constants)
+
+
+class _Writer:
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.constants: list[float] = []
+        self.unknown: list[str] = []  # the primitives that it could not write
+        self._shape = shape
+        self._names = (f"v{i}" for i in itertools.count())
+        self._once: list[str] = []
+        self._each_row: list[str] = []
+        self._each_element: list[str] = []
+        self._selects: dict[str, list[_Value]] = {}  # the operands of those on a scalar
+        self._scalars: list[str] = []
+        self._conditions: set[str] = set()  # those on which a store depends
+
+    def load(self, var: Var, slot: int) -> _Value:
+        self._check(var)
+        dtype = type_of(var).dtype
+        stored = _stored_type(dtype)
+        self._once.append(f"const {stored}* in{slot} = (const {stored}*)chunk.inputs[{slot}];")
+        text = f"in{slot}[{'i' if has_axes(var) else 0}]"
+        text = f"from_bfloat16({text})" if dtype == BFLOAT16 else text
+        value = self._define(self._each_element if has_axes(var) else self._once, dtype, text)
+        self._scalars += [] if has_axes(var) else [value.name]
+        return value
+
+    def run(self, eqns: Sequence[JaxprEqn], values: dict[Var, _Value]) -> None:
+        for eqn in eqns:
+            operands = [self._read(x, values) for x in eqn.invars]
+            values.update(zip(eqn.outvars, self._results(eqn, operands)))
+
+    def store(self, var: Var, slot: int, value: _Value, old: _Value | None) -> None:
+        if not has_axes(var):
+            raise NotElementwiseError("it is not element-wise")
+        dtype = type_of(var).dtype
+        stored = _stored_type(dtype)
+        self._once.append(f"{stored}* out{slot} = ({stored}*)chunk.outputs[{slot}];")
+        line = (
+            f"out{slot}[i] = {f'to_bfloat16({value.name})' if dtype == BFLOAT16 else value.name};"
+        )
+        # What stays as it is on most steps, as slow weights do, is then neither read nor written.
+        condition, otherwise, _ = self._selects.get(value.name, (value, None, None))
+        if old is not None and otherwise is old:
+            self._conditions.add(condition.name)
+            line = f"if ({condition.name}) {line}"
+        self._each_element.append(line)
+
+    def source(self) -> str:
+        conditions = [x for x in self._scalars if x in self._conditions][-_MOST_SPECIALISED:]
+        loop = ["#pragma omp simd", "for (int64_t i = begin; i < end; ++i) {"]
+        loop += [*self._each_element, "}"]
+        if self._each_row:  # a position along the last axis then needs no division
+            rank = len(self._shape)
+            loop = [
+                "for (int64_t begin = chunk.begin, end; begin < chunk.end; begin = end) {",
+                f"const int64_t row = begin - begin % chunk.shape[{rank - 1}];",
+                f"end = at_most(row + chunk.shape[{rank - 1}], chunk.end);",
+                *self._each_row,
+                *loop,
+                "}",
+            ]
+        else:
+            loop = ["const int64_t begin = chunk.begin, end = chunk.end;", *loop]
+        return _source(self._once, [*_specialised(conditions, loop)])
+
+    def _results(self, eqn: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        name = eqn.primitive.name
+        if name in _CALLS and not (closed := eqn.params[_CALLS[name]]).consts:
+            values = dict(zip(closed.jaxpr.invars, operands))
+            self.run(closed.jaxpr.eqns, values)
+            return [self._read(x, values) for x in closed.jaxpr.outvars]
+        for var in eqn.outvars:
+            self._check(var)
+        if name in _UNCHANGED:
+            return operands
+        dtype = type_of(eqn.outvars[0]).dtype
+        if name == "iota" and dtype.kind in "iu":
+            return [self._iota(dtype, eqn.params["dimension"])]
+        text = eqn.invars and expression(
+            eqn, [x.name for x in operands], [x.literal for x in operands]
+        )
+        if not text:
+            if name.startswith(_ACROSS) or name in ("device_put", "optimization_barrier"):
+                raise NotElementwiseError("it is not element-wise")
+            # It deserves a warning only if all the rest turns out to be element-wise.
+            self.unknown.append(name)
+            return [_Value(next(self._names)) for _ in eqn.outvars]
+        if name != "select_n" or operands[0].name not in self._scalars or dtype.kind in "biu":
+            return [self._define(self._each_element, dtype, text)]
+        text = "choose({0}, {2}, {1})".format(*(x.name for x in operands))
+        value = self._define(self._each_element, dtype, text)
+        self._selects[value.name] = operands
+        return [value]
+
+    def _iota(self, dtype: np.dtype, axis: int) -> _Value:
+        rank = len(self._shape)
+        start = f"coordinate(chunk.shape, {rank}, {int(axis)}, row)"
+        value = self._define(self._each_row, dtype, start)
+        return value if axis < rank - 1 else self._define(self._each_element, dtype, "i - row")
+
+    def _read(self, atom: Atom, values: dict[Var, _Value]) -> _Value:
+        if isinstance(atom, Var):
+            return values[atom]
+        self._check(atom)
+        dtype, number = type_of(atom).dtype, np.asarray(atom.val)
+        if number.ndim:
+            raise NotElementwiseError("it holds a constant array")
+        if dtype.kind in "biu":
+            return _Value(f"{TYPES[dtype]}({int(number)})", atom)
+        self.constants.append(float(number.astype(dtype)))
+        text = f"chunk.constants[{len(self.constants) - 1}]"
+        return _Value(self._define(self._once, dtype, text).name, atom)
+
+    def _define(self, lines: list[str], dtype: np.dtype, text: str) -> _Value:
+        name = next(self._names)
+        lines.append(f"const {TYPES[dtype]} {name} = {text};")
+        return _Value(name)
+
+    def _check(self, atom: Atom) -> None:
+        dtype, shape = type_of(atom).dtype, type_of(atom).shape
+        if dtype not in TYPES:
+            raise NotElementwiseError(f"it has {dtype} values")
+        if shape not in ((), self._shape):
+            raise NotElementwiseError("it is not element-wise")
+
+
+def _specialised(conditions: list[str], loop: list[str]) -> Iterator[str]:
+    """`loop` once for each outcome of the conditions, so that none has a branch inside."""
+    if not conditions:
+        yield from loop
+        return
+    for opening, outcome in ((f"if ({conditions[0]}) {{", "true"), ("} else {", "false")):
+        yield from (opening, f"constexpr bool {conditions[0]} = {outcome};")
+        yield from _specialised(conditions[1:], loop)
+    yield "}"
+
+
+def _stored_type(dtype: np.dtype) -> str:
+    return "uint16_t" if dtype == BFLOAT16 else TYPES[dtype]
+
+
+def _source(once: list[str], loop: list[str]) -> str:
+    opening = ['#include "loop.h"', 'extern "C" void optx_loop(const Chunk& chunk) {']
+    return "\n".join([*opening, *once, *loop, "}", ""])

@@ -1,0 +1,85 @@
+"""Orders a step's copies to and from host memory, so that the device holds one leaf's at a time."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
+
+from optx._arrays.host import is_on_host, on_host
+from optx._arrays.sharding import in_order
+from optx._compile.jaxprs import (
+    Traced,
+    branchless,
+    flatten,
+    has_side_effects,
+    job_of,
+    name_of,
+    without,
+)
+from optx._compile.schedule import Scheduler
+from optx._compile.stages import LeafFunction, split
+from optx._config.arguments import Tree
+
+T = TypeVar("T")
+
+
+def leaf_by_leaf(function: Callable[[], T]) -> T:
+    traced = Traced(function)
+    if has_side_effects(traced.jaxpr):
+        return traced.result(jaxpr_as_fun(traced.jaxpr)(*traced.args))
+    return traced.result(_InTurn()(traced.jaxpr, *traced.args))
+
+
+class _InTurn(Scheduler):
+    def __call__(self, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
+        program = flatten(jaxpr, branchless)
+        # A leaf waits for its state, so it need not wait for another leaf too.
+        program = without(program, [x for x in program.eqns if job_of(x) == "wait"])
+        if jaxpr.effects and any(map(is_on_host, args)):
+            program = program._replace(eqns=[*map(_unordered, program.eqns)])
+        self._stored: list[Var] = []
+        return self.run(program, split(program), args)
+
+    def for_branches(self, cond: JaxprEqn) -> Scheduler:
+        return _InTurn()
+
+    def run_leaves(self, leaves: list[LeafFunction], values: dict[Var, Array]) -> None:
+        for leaf in leaves:
+            inputs = [values[var] for var in leaf.inputs]
+            if self._stored and any(map(is_on_host, inputs)):
+                # Else XLA may start every copy at once, and the device would hold them all.
+                done, inputs = _wait_in_host_memory([values[var] for var in self._stored], inputs)
+                values.update(zip(self._stored, done))
+            values.update(zip(leaf.outputs, self._jitted(leaf)(*inputs)))
+            self._stored = [var for var in leaf.outputs if is_on_host(values[var])] or self._stored
+
+
+def _wait_in_host_memory(done: list[Array], due: list[Array]) -> tuple[list[Array], list[Array]]:
+    """Makes those of `due` that are on the host wait for `done`. Use both results, or XLA won't."""
+    waiting = {i: x for i, x in enumerate(due) if is_on_host(x)}
+    done, ready = in_order(done, [*waiting.values()], _barrier)
+    waiting = dict(zip(waiting, ready))
+    return done, [waiting.get(i, x) for i, x in enumerate(due)]
+
+
+@jax.custom_jvp
+def _barrier(arrays: Tree) -> Tree:
+    return lax.optimization_barrier(arrays)
+
+
+@_barrier.defjvp
+def _barrier_jvp(primals: Tree, tangents: Tree) -> Tree:
+    """Derivatives go round it, since JAX cannot transpose a barrier on host memory."""
+    placed = jax.tree.map(lambda t: t if t.dtype == jax.dtypes.float0 else on_host(t), *tangents)
+    return _barrier(*primals), placed
+
+
+def _unordered(eqn: JaxprEqn) -> JaxprEqn:
+    """A print or a debug callback without its token, which JAX cannot lower beside host memory."""
+    if name_of(eqn) == "debug_callback":
+        (plain,) = jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+        return eqn.replace(params=eqn.params | {"effect": plain})
+    is_print = name_of(eqn) == "debug_print"
+    return eqn.replace(params=eqn.params | {"ordered": False}) if is_print else eqn

@@ -1,0 +1,130 @@
+"""Splits a flat program into work for the whole tree, and one function for each leaf.
+
+Arrays that meet in an operation belong to one leaf. Scalars, and operations on several leaves such
+as a norm, belong to the tree. A new stage starts wherever the tree has to wait for the leaves:
+
+    chain(adamw, clip_by_global_norm)
+    stage 0     tree: the rate and the bias corrections     each leaf: AdamW
+    stage 1     tree: the norm and the clip's factor        each leaf: scale, and add to p
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from optx._compile.jaxprs import Program, has_axes, job_of, name_of, signature
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LeafFunction:
+    """All that one stage does to one leaf. It equals that of any leaf that is treated alike."""
+
+    inputs: list[Var]
+    eqns: list[JaxprEqn]
+    outputs: list[Var]
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        numbers = {var: i for i, var in enumerate(self.inputs)}
+        steps = []
+        for eqn in self.eqns:
+            operands = (numbers[x] if isinstance(x, Var) else x for x in eqn.invars)
+            steps.append(signature(eqn, operands))
+            numbers.update(zip(eqn.outvars, range(len(numbers), len(numbers) + len(eqn.outvars))))
+        return *(var.aval for var in self.inputs), *steps, *(numbers[x] for x in self.outputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LeafFunction) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Stage(NamedTuple):
+    tree: list[JaxprEqn]  # these run first
+    leaves: list[LeafFunction]
+
+
+def split(
+    program: Program, for_tree: Callable[[JaxprEqn], bool] = lambda eqn: False
+) -> list[Stage]:
+    """A branch, and the operations `for_tree`, are the tree's, even if they take one leaf."""
+    eqns = program.eqns
+    leaf_of = _leaves(eqns, lambda eqn: name_of(eqn) == "cond" or for_tree(eqn))
+    maker = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
+    sources = [[maker[x] for x in eqn.invars if isinstance(x, Var) and x in maker] for eqn in eqns]
+    stage_of = _stage_numbers(eqns, sources, leaf_of)
+
+    places = list(zip(stage_of, leaf_of))
+    exported = {x for x in program.outputs if isinstance(x, Var)}
+    parts = collections.defaultdict(list)
+    for place, eqn in zip(places, eqns):
+        parts[place].append(eqn)
+        made = (x for x in eqn.invars if isinstance(x, Var) and x in maker)
+        exported.update(x for x in made if places[maker[x]] != place)
+
+    stages = [Stage([], []) for _ in range(max(stage_of, default=-1) + 1)]
+    for (number, leaf), part in parts.items():
+        if leaf is None:
+            stages[number].tree.extend(part)
+            continue
+        made_here = dict.fromkeys(var for eqn in part for var in eqn.outvars)
+        used = dict.fromkeys(x for eqn in part for x in eqn.invars if isinstance(x, Var))
+        inputs = [var for var in used if var not in made_here]
+        outputs = [var for var in made_here if var in exported]
+        stages[number].leaves.append(LeafFunction(inputs, part, outputs))
+    return stages
+
+
+def _leaves(eqns: list[JaxprEqn], for_tree: Callable[[JaxprEqn], bool]) -> list[Var | None]:
+    """For each operation, an array that stands for its leaf, or None if it is the tree's."""
+    parent: dict[Var, Var] = {}
+
+    def find(var: Var) -> Var:
+        while var in parent:
+            parent[var] = parent.get(parent[var], parent[var])  # halves the path for next time
+            var = parent[var]
+        return var
+
+    arrays = [
+        [x for x in (*e.invars, *e.outvars) if isinstance(x, Var) and has_axes(x)] for e in eqns
+    ]
+    for eqn, group in zip(eqns, arrays):
+        if len(eqn.outvars) == 1 and has_axes(eqn.outvars[0]) and job_of(eqn) != "wait":
+            first, *others = dict.fromkeys(map(find, group))
+            parent.update(dict.fromkeys(others, first))
+    leaves = [set(map(find, group)) for group in arrays]
+    return [
+        found.pop() if len(found) == 1 and not eqn.effects and not for_tree(eqn) else None
+        for eqn, found in zip(eqns, leaves)
+    ]
+
+
+def _stage_numbers(
+    eqns: list[JaxprEqn], sources: list[list[int]], leaf_of: list[Var | None]
+) -> list[int]:
+    """The tree's operations run as early as they can, and a leaf's as late."""
+
+    def wait(source: int, user: int) -> bool:
+        return leaf_of[source] is not None and leaf_of[source] is not leaf_of[user]
+
+    stages: list[int] = []
+    last_effect = 0  # effects, such as prints and collectives, keep their order
+    for i, eqn in enumerate(eqns):
+        stage = max([stages[source] + wait(source, i) for source in sources[i]], default=0)
+        if eqn.effects:
+            stage = last_effect = max(stage, last_effect)
+        stages.append(stage)
+
+    latest: dict[int, int] = {}
+    for i in reversed(range(len(eqns))):
+        if leaf_of[i] is not None:
+            stages[i] = latest.get(i, stages[i])
+        for source in sources[i]:
+            limit = stages[i] - wait(source, i)
+            latest[source] = min(limit, latest.get(source, limit))
+    return stages

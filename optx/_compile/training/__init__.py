@@ -1,0 +1,1 @@
+"""`make_step`: a whole training step, in which some gradients never exist in full."""

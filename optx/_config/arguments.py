@@ -1,0 +1,201 @@
+"""Argument types. Each annotation carries the check that runs at construction."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree: TypeAlias = Any  # any pytree
+Schedule = Callable[[Any], Any]
+Scalar: TypeAlias = chex.Numeric
+Scheduled: TypeAlias = Scalar | Schedule
+
+# A check takes a label such as "adamw: b1" and a value, and returns the value to keep.
+Check = Callable[[str, object], object]
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, and not run as they come."""
+    return is_traced(jax.lax.neg(np.int32(0)))
+
+
+def _scalar(label: str, value: object) -> Scalar:
+    """The Python number that `value` holds, or `value` itself if it is traced."""
+    if isinstance(value, str):
+        raise TypeError(
+            f"{label} must be a number, got the string {value!r}. PyYAML reads a number without "
+            "a decimal point, such as 1e-3, as a string: write 1.0e-3 there, or call float()."
+        )
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if value.shape != ():
+            raise ValueError(
+                f"{label} must be a scalar, got an array of shape {value.shape}. "
+                "To try several values at once, use jax.vmap."
+            )
+        if is_traced(value):
+            return value
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{label} must be a real number, got {value!r}.")
+    return value
+
+
+def check_broadcasts(value: object, shape: tuple[int, ...]) -> None:
+    """Refuses an array that cannot give a value to each element of a leaf of this shape."""
+    own = getattr(value, "shape", ())
+    if len(own) > len(shape) or any(m not in (1, n) for m, n in zip(own[::-1], shape[::-1])):
+        by_layer = (*shape[:1], *[1] * (len(shape) - 1))
+        raise ValueError(
+            f"has shape {own}, which does not broadcast to that leaf's {shape}. For a value for "
+            f"each layer along its first axis, give it the shape {by_layer}."
+        )
+
+
+def check_schedule(label: str, value: object) -> Schedule:
+    if isinstance(value, type):
+        raise TypeError(f"{label} got {value.__name__} itself. Call it: {value.__name__}(...).")
+    if not callable(value):
+        raise TypeError(
+            f"{label} must be a function of the step, got {value!r}. "
+            "For a fixed value, write constant_schedule(value)."
+        )
+    return value
+
+
+@dataclass(frozen=True)
+class Within:
+    """Accepts a number in an interval written as in mathematics, such as "[0, 1)"."""
+
+    interval: str
+    schedules: bool = False
+
+    def __call__(self, label: str, value: object) -> Any:
+        if self.schedules and callable(value):
+            return check_schedule(label, value)
+        number = _scalar(label, value)
+        if not is_traced(number) and not self._holds(number):
+            raise ValueError(f"{label} must be in {self.interval}, got {number!r}.")
+        # A JAX array stays one, so that a new value is not a new program.
+        return value if isinstance(value, jax.Array) else number
+
+    def _holds(self, number: float) -> bool:
+        low, high = map(float, self.interval[1:-1].split(","))
+        above = number >= low if self.interval[0] == "[" else number > low
+        below = number <= high if self.interval[-1] == "]" else number < high
+        return above and below
+
+
+@dataclass(frozen=True)
+class Whole:
+    """Accepts an integer from `low` up. One that decides shapes is `static`: never traced."""
+
+    low: int
+    static: bool = False
+    high: int = 2**31 - 1
+
+    def __call__(self, label: str, value: object) -> Scalar:
+        number = _scalar(label, value)
+        if is_traced(number):
+            if self.static:
+                raise TypeError(
+                    f"{label} shapes the compiled program, so it cannot be traced. Pass a Python "
+                    "int; under inject_hyperparams, list it in static_args."
+                )
+            return number.astype(jnp.int32)
+        if not (self.low <= number <= self.high and number == math.floor(number)):
+            raise ValueError(
+                f"{label} must be a whole number from {self.low} to {self.high}, got {number!r}."
+            )
+        return int(number)
+
+
+@dataclass(frozen=True)
+class OneOf:
+    choices: tuple[str, ...]
+
+    def __call__(self, label: str, value: object) -> str:
+        if value not in self.choices:
+            raise ValueError(f"{label} must be one of {self.choices}, got {value!r}.")
+        return value
+
+
+def _flag(label: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{label} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def check_storage(label: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    try:
+        name = jnp.dtype(value).name
+    except TypeError:
+        name = value
+    return OneOf(("float64", "float32", "bfloat16", "float16", "int8"))(label, name)
+
+
+def check_state_dtype(label: str, value: object) -> str | None:
+    name = check_storage(label, value)
+    if name == "float16":
+        raise ValueError(
+            f"{label} cannot be 'float16', in which squared gradients underflow. "
+            "'bfloat16' is as small and has the range of float32."
+        )
+    return name
+
+
+def _mesh(label: str, value: object) -> jax.sharding.AbstractMesh | None:
+    """A mesh less its devices, so that it can be pickled."""
+    if value is not None and not isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh):
+        raise TypeError(f"{label} must be a jax.sharding.Mesh, got {value!r}.")
+    return None if value is None else value.abstract_mesh
+
+
+def check_weights_dtype(label: str, value: object) -> str | None:
+    name = check_storage(label, value)
+    if name in ("float16", "int8"):
+        raise ValueError(
+            f"{label} cannot be {name!r}, which lacks the range or the precision for a copy of "
+            "the weights. The smallest choice is 'bfloat16'."
+        )
+    return name
+
+
+check_rate = Within("[0, inf)", schedules=True)
+
+
+def check_learning_rate(label: str, value: object) -> Scheduled | None:
+    return None if value is None else check_rate(label, value)
+
+
+Rate = Annotated[Scheduled, check_rate]
+# As in Optax, None leaves the direction unscaled and its sign unflipped: a rate of -1.
+LearningRate = Annotated[Scheduled | None, check_learning_rate]
+Decay = Annotated[Scheduled, Within("[0, 1)", schedules=True)]
+Fraction = Annotated[Scheduled, Within("[0, 1]", schedules=True)]
+Bound = Annotated[Scheduled, Within("[0, inf]", schedules=True)]
+Real = Annotated[Scalar, Within("(-inf, inf)")]
+NonNegative = Annotated[Scalar, Within("[0, inf)")]
+Positive = Annotated[Scalar, Within("(0, inf)")]
+Period = Annotated[int, Whole(1)]
+Steps = Annotated[int, Whole(0)]
+Size = Annotated[int, Whole(0, static=True)]
+Flag = Annotated[bool, _flag]
+MomentDtype = Annotated[Any, check_storage]
+StateDtype = Annotated[Any, check_state_dtype]
+WeightsDtype = Annotated[Any, check_weights_dtype]
+# A tree of booleans shaped like the parameters or a prefix of them, or a function that gives one.
+Mask: TypeAlias = Tree
+DeviceMesh = Annotated[Any, _mesh]
+AxisName = Annotated[Any, lambda _, name: tuple(name) if isinstance(name, list) else name]

@@ -1,1 +1,0 @@
-"""All that differs between a CPU, a GPU and a TPU, and between one device and a mesh."""

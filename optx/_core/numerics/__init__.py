@@ -1,1 +1,0 @@
-"""Dtypes, arithmetic, rounding and counters, for one array at a time."""

@@ -1,1 +1,0 @@
-"""How moments, averages, slow weights and sums are kept between steps."""

@@ -1,0 +1,1 @@
+"""Rules that work on whole matrices, such as Muon and SOAP."""

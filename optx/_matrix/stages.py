@@ -1,0 +1,145 @@
+"""A step in three stages: each leaf hands over matrices, they are mapped, and each leaf goes on."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+from jax import Array, lax
+
+from optx._arrays.backends.dispatch import Serializer, dispatch
+from optx._arrays.rounding import fold
+from optx._arrays.sharding import automatically_sharded, is_explicit, is_placed_by_compiler
+from optx._arrays.slots import Stored
+from optx._compile.propagation import placed_like
+from optx._core.flow import Flow
+from optx._core.rule.hyper import Hyper, extended
+from optx._core.rule.kernels import Leaf
+from optx._matrix.hooks import Matrices, MatrixHooks
+from optx._matrix.kernels import Selection, refresh_leaf, select_for_refresh
+from optx._matrix.rule import ByLayer
+from optx._matrix.spread import mesh_of, usable_mesh
+from optx._matrix.stacks import map_matrices
+from optx._trees.paths import is_none
+
+T = TypeVar("T")
+
+
+def applied(
+    rule: type[MatrixHooks],
+    select: Callable[[int, Leaf], Selection],
+    apply: Callable[[dict[int, Leaf]], dict[int, tuple[Array, Stored]]],
+    flow: Flow,
+    leaves: dict[int, Leaf],
+    shared: Hyper,
+) -> dict[int, tuple[Array, Stored]]:
+    """Each leaf's update and its new slots."""
+    templates = {i: (leaf.g, leaf.stored) for i, leaf in leaves.items()}
+    results = _in_stages(rule, select, apply, leaves, templates, shared, flow.find(ByLayer))
+    if flow.returns_params:  # adding an update to its parameter places it
+        return results
+    like = {i: (x.g if x.p is None else x.p, results[i][1]) for i, x in leaves.items()}
+    return _placed(results, like, shared)
+
+
+def refreshed(
+    rule: type[MatrixHooks],
+    is_due: Array,
+    flow: Flow,
+    leaves: dict[int, Leaf],
+    rows: dict[int, Stored],
+    shared: Hyper,
+) -> dict[int, Stored]:
+    """The new slots in `rows`, after `refresh_slots` if that is due."""
+
+    def finish(leaves: dict[int, Leaf]) -> dict[int, Stored]:
+        return {i: refresh_leaf(rule, leaf) for i, leaf in leaves.items()}
+
+    def refresh() -> dict[int, Stored]:
+        # On a skipped step this is not run at all, so it needs no gate.
+        given = {
+            i: Leaf(None, None, rows[i], x.h, None if x.key is None else fold(x.key, 1), None)
+            for i, x in leaves.items()
+        }
+        return _in_stages(
+            rule, lambda _, x: select_for_refresh(rule, x), finish, given, rows, shared
+        )
+
+    before = {i: leaf.stored for i, leaf in leaves.items()}
+    return _placed(flow.when(is_due, refresh, rows, costly=True), before, shared)
+
+
+def _placed(x: T, templates: T, shared: Hyper) -> T:
+    """Results of matrix products, sharded as `templates` are where the compiler would choose."""
+
+    def place(x: Array | None, template: Array) -> Array | None:
+        is_free = is_placed_by_compiler(template) or getattr(shared, "mesh", None) is not None
+        if (
+            x is None
+            or not isinstance(template, Array)
+            or not is_free
+            or is_explicit((x, template))
+        ):
+            return x
+        return placed_like(x, template)
+
+    return jax.tree.map(place, x, templates, is_leaf=is_none)
+
+
+def _in_stages(
+    rule: type[MatrixHooks],
+    select: Callable[[int, Leaf], Selection],
+    finish: Callable[[dict[int, Leaf]], dict[int, T]],
+    leaves: dict[int, Leaf],
+    templates: dict[int, T],
+    shared: Hyper,
+    cuts: Sequence[ByLayer] = (),
+) -> dict[int, T]:
+    """`finish(leaves)`, once each leaf's `h` holds the results for the matrices that it selected.
+
+    Its results are sharded like `templates`. The stages are one region for the compiler to shard,
+    since on an explicit mesh all that passed between two regions would need a sharding of its own.
+    """
+
+    def run(leaves: dict[int, Leaf], shared: Hyper) -> dict[int, T]:
+        tasks: dict[tuple[int, str], Matrices] = {}
+        ready = {}
+        for i, leaf in leaves.items():
+            selected, stored, added = select(i, leaf)
+            ready[i] = leaf._replace(stored=stored, h=extended(leaf.h, vars(added)))
+            tasks |= {(i, name): task for name, task in selected.items()}
+        # A loop over the first axis says that a leaf's layers do not depend on each other.
+        looped = [
+            k for k, x in tasks.items() if k[0] in by_layer and jax.tree.leaves(x)[0].ndim > 2
+        ]
+        results = map_matrices(rule, {k: x for k, x in tasks.items() if k not in looped}, shared)
+        for key in looped:
+            results |= lax.map(lambda task: map_matrices(rule, task, shared), {key: tasks[key]})
+        for (i, name), result in results.items():
+            ready[i] = ready[i]._replace(h=extended(ready[i].h, {name: result}))
+        return finish(ready)
+
+    def one_by_one(leaves: dict[int, Leaf], shared: Hyper) -> dict[int, T]:
+        results = run({i: leaf for i, leaf in leaves.items() if i not in large}, shared)
+        for i in large:
+            results |= run({i: leaves[i]._replace(g=order.wait(leaves[i].g))}, shared)
+            order.done(leaves[i].g, jax.tree.leaves(results[i]))
+        return results
+
+    by_layer = {i for cut in cuts for i in cut.leaves}
+    order, mesh = Serializer(enabled=True), getattr(shared, "mesh", None)
+    large = [i for i, leaf in leaves.items() if leaf.g is not None and order.covers(leaf.g)]
+    if (
+        large
+        and not cuts
+        and not any(usable_mesh(leaf.g, mesh) or is_explicit(leaf) for leaf in leaves.values())
+    ):
+        return dispatch(lambda end: run if end.stacks_large_leaves else one_by_one, leaves, shared)
+
+    by_mesh: dict[object, dict[int, Leaf]] = collections.defaultdict(dict)
+    for i, leaf in leaves.items():
+        by_mesh[next(map(mesh_of, jax.tree.leaves(templates[i])), None)][i] = leaf
+    results: dict[int, T] = {}
+    for group in by_mesh.values():
+        results |= automatically_sharded(run, {i: templates[i] for i in group}, group, shared)
+    return results

@@ -1,0 +1,1 @@
+"""All that exists so that code written for Optax works with optx."""

@@ -1,0 +1,76 @@
+"""Optax's states. Each is known by its fields, since a checkpoint has lost its class."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optx._arrays.branching import select
+from optx._config.arguments import Tree
+from optx._core.flow import Flow, RunLink
+
+# Optax's named tuples. The fields after a bar may hold no array, and Flax NNX then leaves them out.
+OPTAX_KINDS = {
+    "count": "schedule",
+    "trace": "trace",
+    "count ema": "ema",
+    "count mu nu": "adam",  # AdaBelief, AdaMax and centered RMSProp with bias correction too
+    "count mu": "lion",
+    "count mu ns_coeffs": "muon",
+    "nu | count": "rms",
+    "mu nu": "centered",
+    "sum_of_squares": "adagrad",
+    "e_g e_x": "adadelta",
+    "count v v_row v_col": "factored",
+    "count count_m2 m1 m2 nu": "ademamix",
+    "count estim_lr numerator_weighted exp_avg exp_avg_sq grad_sum params0": "prodigy",
+    "found_nan": "zero_nans",
+    "scale best_value plateau_count cooldown_count count avg_value": "plateau",
+    "b1 weight_sum step_count max_lr z | base_optimizer_state": "schedule_free",
+    "inner_state": "masked",
+    "inner_states": "partition",
+    "count hyperparams | hyperparams_states inner_state": "inject",
+    "mini_step gradient_step acc_grads | inner_opt_state skip_state": "multi_steps",
+    "notfinite_count last_finite total_notfinite | inner_state": "if_finite",
+    "steps_since_sync | fast_state": "lookahead",
+}
+
+
+def kind_with(fields: Collection[str], kinds: Mapping[str, str] = OPTAX_KINDS) -> str | None:
+    for names, kind in kinds.items():
+        required, _, optional = (set(words.split()) for words in names.partition("|"))
+        if required <= set(fields) <= required | optional:
+            return kind
+    return None
+
+
+def optax_kind(node: object) -> str | None:
+    return kind_with(getattr(type(node), "_fields", ()))
+
+
+def counts_for_schedule(node: object) -> bool:
+    """Whether its `count` drives a schedule. In Optax's other states it is the moments' age."""
+    return optax_kind(node) in ("schedule", "inject")
+
+
+def ignoring_value_unless(
+    has_value: Array, run: RunLink, flow: Flow, state: Tree
+) -> tuple[Flow, Tree]:
+    """`run`, during which Optax's `reduce_on_plateau` does not judge the value of an empty call."""
+
+    def is_plateau(node: object) -> bool:
+        return optax_kind(node) == "plateau"
+
+    def deafen(node: Any) -> Any:
+        # It judges when its count reaches `accumulation_size`, which a negative count does not.
+        return (
+            node._replace(count=jnp.where(has_value, node.count, -2)) if is_plateau(node) else node
+        )
+
+    def keep(new: Any, old: Any) -> Any:
+        return select(has_value, lambda: new, lambda: old) if is_plateau(new) else new
+
+    flow, new = run(flow, jax.tree.map(deafen, state, is_leaf=is_plateau))
+    return flow, jax.tree.map(keep, new, state, is_leaf=is_plateau)

@@ -1,0 +1,81 @@
+"""Reading and writing some rows of a table or one layer of a stack, however it is placed."""
+
+import jax
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optx._arrays.backends.dispatch import dispatch
+from optx._arrays.sharding import is_explicit, varying_axes, whole_along
+
+
+def replicated(x: Array, table: Array) -> Array:
+    """`x`, whole on every device, if it or `table` is on an explicit mesh."""
+    if not is_explicit((x, table)):
+        return x
+    with jax.sharding.use_abstract_mesh(
+        jax.typeof(table if is_explicit(table) else x).sharding.mesh
+    ):
+        return jax.sharding.reshard(x, PartitionSpec())
+
+
+def _sharding_of_rows(x: Array, axis: int) -> NamedSharding | None:
+    return whole_along(jax.typeof(x).sharding, axis) if is_explicit(x) else None
+
+
+def on_every_device(indices: Array, values: Array, table: Array) -> tuple[Array, Array]:
+    """A flat list of indices and their rows, whole on each device that has a copy of `table`."""
+    indices = replicated(indices, table).ravel()
+    values = replicated(values, table).reshape(len(indices), *table.shape[1:])
+    # Under `shard_map`, the gradient of a replicated parameter is the sum over all devices.
+    for name in sorted(
+        (varying_axes(indices) | varying_axes(values)) - varying_axes(table), key=str
+    ):
+        indices, values = (
+            lax.all_gather(
+                x if name in varying_axes(x) else lax.pcast(x, name, to="varying"),
+                name,
+                tiled=True,
+                to="invarying",
+            )
+            for x in (indices, values)
+        )
+    if (sharding := _sharding_of_rows(table, 0)) is not None:
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+            values = jax.sharding.reshard(values, sharding.spec)
+    return indices, values
+
+
+def looked_up(table: Array, indices: Array) -> Array:
+    """`table[indices]` as a gather, even for one index, and split over a mesh like the indices."""
+    if not indices.ndim:
+        return looked_up(table, indices[None])[0]
+    if not is_explicit((table, indices)):
+        return table[indices]
+    own, rows = jax.typeof(indices).sharding, jax.typeof(table).sharding
+    taken = set(jax.tree.leaves(tuple(own.spec)))
+    rest = (x if taken.isdisjoint(jax.tree.leaves(x)) else None for x in rows.spec[1:])
+    mesh = rows.mesh if is_explicit(table) else own.mesh
+    return table.at[indices].get(out_sharding=NamedSharding(mesh, PartitionSpec(*own.spec, *rest)))
+
+
+def gathered(x: Array, indices: Array, axis: int | None) -> Array:
+    """`x` at `indices` along `axis`, or all of it for None. Padding reads the last row."""
+    if axis is None:
+        return x
+    where = (*[slice(None)] * axis, indices)
+    return x.at[where].get(mode="clip", out_sharding=_sharding_of_rows(x, axis))
+
+
+def scattered(x: Array, indices: Array, rows: Array, axis: int = 0) -> Array:
+    """`x` with `rows` at `indices`, which are distinct unless they are padding."""
+    sharding = jax.typeof(x).sharding if is_explicit(x) else None
+    return x.at[(*[slice(None)] * axis, indices)].set(rows, mode="drop", out_sharding=sharding)
+
+
+def layer_at(x: Array, index: Array, axis: int = 0) -> Array:
+    """In a loop: `x` at one index, with that axis kept."""
+    return dispatch(lambda backend: backend.read_layer, x, index, axis)
+
+
+def with_layer(x: Array, layer: Array, index: Array, axis: int) -> Array:
+    return dispatch(lambda backend: backend.write_layer, x, layer, index, axis)

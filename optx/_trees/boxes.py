@@ -1,0 +1,88 @@
+"""Flax's boxes around arrays: `nnx.Variable` and Linen's `AxisMetadata`.
+
+Flax passes boxes to some calls and bare arrays to others, so a box adds nothing to a path.
+"""
+
+import sys
+from collections.abc import Hashable, Iterable
+
+import jax
+
+from optx._config.arguments import Tree
+
+_VARIABLE = ("flax.nnx", "Variable")
+_AXIS_METADATA = ("flax.core.meta", "AxisMetadata")
+_PARTITIONED = ("flax.core.meta", "Partitioned")
+_BRIDGED = ("flax.nnx.bridge.variables", "NNXMeta")
+_SHARDING_KEYS = ("out_sharding", "optimizer_sharding")
+
+
+def _is_a(node: object, module: str, name: str) -> bool:
+    # optx does not import Flax, and a box can exist only if the user has.
+    return isinstance(node, getattr(sys.modules.get(module), name, ()))
+
+
+def is_box(node: object) -> bool:
+    return _is_a(node, *_VARIABLE) or _is_a(node, *_AXIS_METADATA)
+
+
+def opened(leaves: list[Tree]) -> list[Tree]:
+    """`leaves` with the array in place of each box that JAX takes for a leaf: `hijax=True`."""
+    variable = getattr(sys.modules.get(_VARIABLE[0]), _VARIABLE[1], ())
+    values = (x.get_value() if isinstance(x, variable) else x for x in leaves)
+    return [value if hasattr(value, "dtype") else x for value, x in zip(values, leaves)]
+
+
+def unboxed(tree: Tree) -> Tree:
+    """`tree` with each box around a single array replaced by that array."""
+
+    def unbox(node: Tree) -> Tree:
+        inside = jax.tree.leaves(node, lambda x: x is None)
+        return opened(inside)[0] if len(inside) == 1 else node
+
+    return jax.tree.map(unbox, tree, is_leaf=is_box)
+
+
+def refit_boxes(slots: Tree, params: Tree) -> Tree:
+    """Corrects the sharding annotation of each boxed slot that is not shaped like its parameter.
+
+    Flax shards whatever a box holds as the box says, which for such a slot would not divide.
+    """
+
+    def refit(param: Tree, box: Tree) -> Tree:
+        arrays = jax.tree.leaves((box, param))
+        if not is_box(box) or len(arrays) != 2 or arrays[0].shape == arrays[1].shape:
+            return box
+        shapes = (arrays[0].shape, arrays[1].shape)
+        if _is_a(box, *_PARTITIONED):
+            return box.replace(names=shared_axes(box.names, *shapes))
+        if _is_a(box, *_BRIDGED):
+            specs = {k: x for k in _SHARDING_KEYS if (x := box.metadata.get(k)) is not None}
+            refitted = {key: _refit_sharding(spec, *shapes) for key, spec in specs.items()}
+            return box.replace(metadata={**box.metadata, **refitted})
+        if _is_a(box, *_VARIABLE):
+            box = box.copy()
+            for key in _SHARDING_KEYS:
+                if (sharding := box.get_metadata().get(key)) is not None:
+                    box.set_metadata(key, _refit_sharding(sharding, *shapes))
+        return box
+
+    return jax.tree.map(refit, params, slots, is_leaf=lambda x: x is None or is_box(x))
+
+
+def _refit_sharding(
+    sharding: jax.NamedSharding | Iterable[Hashable], shape: tuple[int, ...], full: tuple[int, ...]
+) -> jax.NamedSharding | Iterable[Hashable]:
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=_refit_sharding(sharding.spec, shape, full))
+    axes = shared_axes(sharding, shape, full)
+    return jax.P(*axes) if isinstance(sharding, jax.P) else axes
+
+
+def shared_axes(
+    axes: Iterable[Hashable], shape: tuple[int, ...], full: tuple[int, ...]
+) -> tuple[Hashable, ...]:
+    """A parameter's mesh `axes`, kept only where a slot has the parameter's full length."""
+    is_reduction = len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full))
+    padded = (*axes, *[None] * len(full))
+    return tuple(padded[i] if is_reduction and n == full[i] else None for i, n in enumerate(shape))

@@ -1,0 +1,214 @@
+"""Matching gradients, states and masks to the parameters' structure."""
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from optx._config.arguments import Tree, check_broadcasts, is_traced
+from optx._trees.boxes import opened
+from optx._trees.leaves import Leaves, combine, is_array, is_masked_node, is_sparse, is_trainable
+from optx._trees.paths import (
+    Path,
+    flatten_with_paths,
+    is_none,
+    keyless_nodes,
+    nearest,
+    prefixes,
+    show,
+)
+
+
+class Layout:
+    """The structure of the parameters, or of the gradients when those are all that we have.
+
+    Other trees are matched to it by path, so boxed and bare arrays are interchangeable.
+    """
+
+    def __init__(self, tree: Tree, noun: str = "parameters") -> None:
+        self._structure: Any  # mypy cannot resolve JAX's PyTreeDef
+        leaves, self._structure = jax.tree.flatten(tree, is_none)
+        self.leaves: Leaves = opened(leaves)
+        self.tree = tree
+        self.noun = noun
+
+    @functools.cached_property
+    def paths(self) -> list[Path]:
+        return [path for path, _ in flatten_with_paths(self.tree)]
+
+    @functools.cached_property
+    def holes(self) -> list[Path]:
+        """Where a leaf or a subtree may have been taken out: None, or Optax's `MaskedNode`."""
+        return [path for path, x in flatten_with_paths(self.tree, _is_hole) if _is_hole(x)]
+
+    def build(self, leaves: Iterable[object]) -> Tree:
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def read(self, tree: Tree, noun: str) -> Leaves:
+        """The leaves of `tree` in our order. On either side, None may stand for a subtree."""
+        leaves, structure = jax.tree.flatten(tree, is_none)
+        if self._structure == structure:
+            return opened(leaves)
+        theirs, ours = _by_path(tree), _by_path(self.tree)
+        missing, extra = _unmatched(ours, theirs), _unmatched(theirs, ours)
+        if missing or extra:
+            from optx._optax.hints import for_params
+
+            _check_dense(tree, noun, ours)
+            _check_dense(self.tree, self.noun, theirs)
+            sides = ((missing, self.noun, noun), (extra, noun, self.noun))
+            faults = [f"{show(p[0])} is in the {a} but not in the {b}" for p, a, b in sides if p]
+            raise ValueError(
+                f"The {noun} and the {self.noun} must have the same structure: "
+                f"{', and '.join(faults)}.{for_params(self.tree)}"
+            )
+        self._check_keyless_nodes(tree, f"The {noun}")
+        return opened([theirs.get(path) for path in self.paths])
+
+    def write(self, tree: Tree, leaves: Leaves) -> Tree:
+        """`tree`, keeping its own structure, with every leaf given in `leaves` replaced."""
+        old, structure = jax.tree.flatten(tree, is_none)
+        if self._structure != structure:
+            by_path = dict(zip(self.paths, leaves))
+            leaves = [by_path.get(path) for path, _ in flatten_with_paths(tree)]
+        return jax.tree.unflatten(structure, combine(old, leaves))
+
+    def spread(self, spec: Tree, label: str, wanted: Leaves) -> Leaves:
+        """A value for each wanted leaf, from a prefix tree or a function that returns one."""
+        if not self.leaves:
+            return []
+        # An Equinox module used as a mask is callable too, but it is not a leaf.
+        if callable(spec) and jax.tree_util.all_leaves([spec]):
+            spec = spec(
+                self.build(x if is_array(x) or is_trainable(x) else None for x in self.leaves)
+            )
+        self._check_keyless_nodes(spec, label)
+        _check_distinct(self.paths)
+        given = dict(self._entries(spec, ()))
+        values, used = [], set()
+        for path, leaf in zip(self.paths, wanted):
+            prefix = next((prefix for prefix in prefixes(path) if prefix in given), None)
+            if prefix is None and leaf is not None:
+                raise ValueError(
+                    f"{label} has no entry for {show(path)} (nearest: "
+                    f"{nearest('/'.join(path), given)}). Give it the structure of the parameters."
+                )
+            used.add(prefix)
+            values.append(None if leaf is None or prefix is None else given[prefix])
+        unused = {path: value for path, value in given.items() if path not in used}
+        if stray := unused and self._strays(unused):
+            raise ValueError(
+                f"{label} has an entry {show(stray[0])}, which is not in the {self.noun} "
+                f"(nearest: {nearest('/'.join(stray[0]), self.paths)})."
+            )
+        return values
+
+    def mask(self, spec: Tree, label: str, wanted: Leaves, *, arrays: bool = False) -> Leaves:
+        """Like `spread`, for booleans. No mask at all selects everything.
+
+        With `arrays`, an array of booleans may select part of a leaf, and is returned as it is.
+        """
+        if spec is None:
+            return [leaf is not None for leaf in wanted]
+        values = self.spread(spec, label, wanted)
+        for index, value in enumerate(values):
+            if arrays and is_array(value) and value.shape and value.dtype == bool:
+                try:
+                    check_broadcasts(value, np.shape(wanted[index]))
+                except ValueError as error:
+                    raise ValueError(f"{label} at {show(self.paths[index])} {error}") from None
+            elif is_traced(value) or isinstance(value, str) or np.shape(value) != ():
+                raise TypeError(
+                    f"{label} must hold one concrete True or False for each leaf, "
+                    f"{'or an array of booleans that broadcasts to it, ' * arrays}"
+                    f"got {value!r} at {show(self.paths[index])}."
+                )
+            else:
+                values[index] = bool(value)
+        return values
+
+    def _strays(self, entries: dict[Path, object]) -> list[Path]:
+        """The entries that name no part of our tree, not even one that has been emptied."""
+        emptied = {prefix for path in self.holes for prefix in prefixes(path)}
+        return [path for path in _unmatched(entries, _by_path(self.tree)) if path not in emptied]
+
+    @functools.cached_property
+    def _nodes(self) -> set[Path]:
+        return {prefix for path in self.paths for prefix in prefixes(path)}
+
+    def _entries(self, spec: Tree, root: Path) -> Iterator[tuple[Path, object]]:
+        """The values in a prefix tree. A tuple that mirrors no part of our tree is one value."""
+        for path, node in flatten_with_paths(spec, lambda x: x is None or _is_tuple(x)):
+            path = (*root, *path)
+            children = _children(node, path) if _is_tuple(node) else {path: node}
+            if _is_tuple(node) and (not children or children.keys() & self._nodes):
+                for child_path, child in children.items():
+                    yield from self._entries(child, child_path)
+            else:
+                yield path, node
+
+    @functools.cached_property
+    def _keyless_nodes(self) -> dict[Path, tuple[type, object]]:
+        return keyless_nodes(self.tree)
+
+    def _check_keyless_nodes(self, tree: Tree, subject: str) -> None:
+        """Positions identify a node's children only if its auxiliary data is the same."""
+        for path, theirs in keyless_nodes(tree).items():
+            if (ours := self._keyless_nodes.get(path, theirs)) != theirs:
+                raise ValueError(
+                    f"{subject} and the {self.noun} must have the same structure, but at "
+                    f"{show(path)} a {theirs[0].__name__} has the auxiliary data {theirs[1]!r} in "
+                    f"one and {ours[1]!r} in the other. Build both in the same order, or register "
+                    "the class with jax.tree_util.register_pytree_with_keys."
+                )
+
+
+def _is_tuple(node: object) -> bool:
+    return type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_fields"))
+
+
+def _children(node: tuple[object, ...], path: Path) -> dict[Path, object]:
+    keys = getattr(node, "_fields", range(len(node)))
+    return {(*path, str(key)): child for key, child in zip(keys, node)}
+
+
+def _is_hole(node: object) -> bool:
+    return node is None or is_masked_node(node)
+
+
+def _check_dense(tree: Tree, noun: str, other: dict[Path, object]) -> None:
+    for path, node in flatten_with_paths(tree, is_sparse):
+        if is_sparse(node) and path in other:
+            raise ValueError(
+                f"The {noun} hold a sparse {type(node).__name__} at {show(path)}, where a "
+                "dense array belongs. Pass its .todense()."
+            )
+
+
+def _by_path(tree: Tree) -> dict[Path, object]:
+    leaves = flatten_with_paths(tree, _is_hole)
+    _check_distinct([path for path, _ in leaves])
+    return {path: None if _is_hole(x) else x for path, x in leaves}
+
+
+def _check_distinct(paths: list[Path]) -> None:
+    if len(set(paths)) < len(paths):
+        ((path, _),) = collections.Counter(paths).most_common(1)
+        raise ValueError(
+            f"Two leaves have the path {show(path)}, as under the keys 1 and '1', so one would be "
+            "taken for the other. Rename one key."
+        )
+
+
+def _unmatched(these: dict[Path, object], those: dict[Path, object]) -> list[Path]:
+    """Paths to real leaves in `these` for which `those` has neither a leaf nor a None above."""
+    return [
+        path
+        for path, leaf in these.items()
+        if leaf is not None
+        and path not in those
+        and not any(those.get(prefix, True) is None for prefix in prefixes(path))
+    ]
