@@ -13,9 +13,10 @@ from jax.typing import DTypeLike
 
 from optx._arrays.arithmetic import square
 from optx._arrays.dtypes import cast, scalar_dtype, wide_dtype, widen
-from optx._arrays.sharding import is_placed_by_compiler
+from optx._arrays.sharding import is_placed_by_compiler, varying_axes
 
 _LONG_ROW = 256  # long enough that a sum for each row takes next to no memory
+_TINY = 2**12  # elements
 _MOST_TOGETHER = 32  # arrays in one kernel, which can take only so many operands
 
 
@@ -75,13 +76,15 @@ def _unknown(numbers: list[float], dtype: DTypeLike) -> tuple[Array, ...]:
 def one_pass_norm(arrays: list[Array], together: bool = False) -> Norm:
     """Sums the squares at three scales in one read, and keeps the sum that is in range."""
     zero, *factors = three_scales(scalar_dtype(arrays))
-    return from_three_scales(*_sums(batches(arrays, together), [None, *factors], zero))
+    return from_three_scales(*_sums(_batches(arrays, together), [None, *factors], zero))
 
 
 def two_scale_norm(arrays: list[Array], together: bool) -> Norm:
     """The same at two scales, which compiles faster, and is inexact below 1e-26."""
+    if not together:  # XLA would fuse two sums into a leaf's step, and so split that in two
+        return one_pass_norm(arrays)
     zero, *factors = _two_scales(scalar_dtype(arrays))
-    return _from_two_scales(*_sums(batches(arrays, together), factors, zero), *factors)
+    return _from_two_scales(*_sums(_batches(tiny_joined(arrays), True), factors, zero), *factors)
 
 
 def one_sum_norm(arrays: list[Array], together: bool) -> Norm:
@@ -101,7 +104,16 @@ def _from_two_scales(raised: Array, lowered: Array, far: Array, near: Array) -> 
     return Norm(jnp.sqrt(jnp.where(fits, raised, lowered)), jnp.where(fits, far, near))
 
 
-def batches(arrays: list[Array], together: bool) -> list[list[Array]]:
+def tiny_joined(arrays: list[Array]) -> list[Array]:
+    """The same elements, with the tiny arrays laid end to end, which saves compiling a sum each."""
+    groups = collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        is_tiny = isinstance(x.size, int) and x.size <= _TINY and not is_placed_by_compiler(x)
+        groups[(x.dtype, varying_axes(x)) if is_tiny else i].append(x)
+    return [xs[0] if len(xs) == 1 else jnp.concatenate(xs, None) for xs in groups.values()]
+
+
+def _batches(arrays: list[Array], together: bool) -> list[list[Array]]:
     """Arrays that can add their squares element by element, and then share one sum."""
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
@@ -119,10 +131,9 @@ def _sums(groups: list[list[Array]], factors: Sequence[Array | None], zero: Arra
 @jax.jit
 def _sums_of_batch(batch: list[Array], factors: list[Array | None], zero: Array) -> list[Array]:
     batch = [cast(x, jnp.promote_types(wide_dtype(x), zero.dtype)) for x in batch]
-    squares = [
-        functools.reduce(jnp.add, (square(x if k is None else x * k + zero) for x in batch))
-        for k in factors
-    ]
+    factors, zero = jax.tree.map(lambda k: jnp.broadcast_to(k, batch[0].shape), (factors, zero))
+    scaled = (batch if k is None else [x * k + zero for x in batch] for k in factors)
+    squares = [functools.reduce(jnp.add, map(square, arrays)) for arrays in scaled]
     x = squares[0]
     if x.ndim > 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= _LONG_ROW:
         # A large sum takes two kernels. This way all the scales share the second.

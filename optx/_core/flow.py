@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._arrays.arithmetic import difference, no_update
-from optx._arrays.backends.dispatch import cond
-from optx._arrays.branching import branch, hold, select
+from optx._arrays.backends.dispatch import cond, costly_cond
+from optx._arrays.branching import hold, select
 from optx._arrays.dtypes import is_narrow, largest, widen
 from optx._arrays.norm import norm_of
 from optx._arrays.sharding import cast_like, shard_like
@@ -253,7 +253,7 @@ class Flow:
             if condition is True:  # a branch would save nothing, since few steps are skipped
                 return select(self.gate, then, lambda: otherwise)
             condition &= self.gate
-        return (branch if costly else cond)(condition, then, lambda: otherwise)
+        return (costly_cond if costly else cond)(condition, then, lambda: otherwise)
 
     def kept(self, new: Leaves, old: Leaves) -> Leaves:
         """`new`, or `old` on a skipped step. Later work should read the result, and not `new`."""

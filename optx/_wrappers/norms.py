@@ -151,7 +151,7 @@ class record_norms(Wrapper):
                 new = Norms(
                     start.restricted(_picked(own, len(params))).norm().value,
                     norm_of([updates[i] for i in own], method=IN_PASSING).value,
-                    norm_of([params[i] for i in own]).value,
+                    norm_of([params[i] for i in own], method=BY_LEAF).value,
                 )
             norms[group] = jax.tree.map(cast_like, new, old)
         return end, NormsState(vary_like(norms, flow.params, None), inner)

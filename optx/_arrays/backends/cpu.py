@@ -4,7 +4,6 @@
 saves.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -18,19 +17,14 @@ from optx._arrays.branching import branch
 from optx._arrays.dtypes import is_narrow, scalar_dtype, widen
 from optx._arrays.rounding import GOLDEN
 from optx._arrays.sharding import is_explicit
-from optx._arrays.squares import Norm, batches, one_pass_norm, rescale_for
+from optx._arrays.squares import Norm, one_pass_norm, rescale_for, tiny_joined
 from optx._config.arguments import Tree, is_traced
 
-_TINY = 2**12  # elements; such leaves add their squares first, which saves compiling a sum for each
 _LARGE = 2**16  # elements; smaller leaves are better run side by side
 
 
 def _is_large(x: Array) -> bool:
     return not jax.export.is_symbolic_dim(x.size) and x.size > _LARGE
-
-
-def _is_tiny(x: Array) -> bool:
-    return not jax.export.is_symbolic_dim(x.size) and x.size <= _TINY
 
 
 def is_worth_waiting_for(x: Array) -> bool:
@@ -68,6 +62,7 @@ def two_pass_norm(arrays: list[Array], together: bool) -> Norm:
     # For one small array, a branch costs more than it saves. On an explicit mesh, `vmap` fails.
     if (len(arrays) <= 1 and not any(map(_is_large, arrays))) or is_explicit(arrays):
         return one_pass_norm(arrays)
+    arrays = tiny_joined(arrays) if together else arrays
     plain = _sum_of_squares(arrays, None)
     rescale = rescale_for(plain)
     exact = branch(rescale != 1, lambda: _sum_of_squares(arrays, rescale), lambda: plain)
@@ -76,23 +71,21 @@ def two_pass_norm(arrays: list[Array], together: bool) -> Norm:
 
 def _sum_of_squares(arrays: list[Array], rescale: Array | None) -> Array:
     """XLA writes a float16 array out in float32 before it sums it, so those go one at a time."""
-    tiny = [x for x in arrays if _is_tiny(x)]
     total, earlier = jnp.zeros((), scalar_dtype(arrays)), list[Array]()
-    for batch in batches(tiny, True) + [[x] for x in arrays if not _is_tiny(x)]:
-        waits = batch[0].dtype == jnp.float16 and is_worth_waiting_for(batch[0])
-        part = _sum_of_batch(batch, rescale, earlier if waits else [])
+    for x in arrays:
+        waits = x.dtype == jnp.float16 and is_worth_waiting_for(x)
+        part = _sum_for_one(x, rescale, earlier if waits else [])
         total, earlier = total + part, [part] if waits else earlier
     return total
 
 
 @jax.jit
-def _sum_of_batch(batch: list[Array], rescale: Array | None, earlier: list[Array]) -> Array:
-    batch = [add_dependency(earlier, x) for x in batch]
-    if rescale is not None or is_narrow(batch[0]):
+def _sum_for_one(x: Array, rescale: Array | None, earlier: list[Array]) -> Array:
+    x = add_dependency(earlier, x)
+    if rescale is not None or is_narrow(x):
         # XLA stores a widened array or a broadcast factor that it sees shared with other work.
-        batch, rescale = lax.optimization_barrier((batch, rescale))
-    scaled = (widen(x) if rescale is None else widen(x) * rescale for x in batch)
-    return jnp.sum(functools.reduce(jnp.add, map(square, scaled)))
+        x, rescale = lax.optimization_barrier((x, rescale))
+    return jnp.sum(square(widen(x) if rescale is None else widen(x) * rescale))
 
 
 def in_a_branch(function: Callable[[], Tree]) -> Tree:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.backends import cpu
@@ -16,9 +17,10 @@ from optx._arrays.backends.base import Backend, Reduction
 from optx._arrays.backends.gpu import GPU
 from optx._arrays.backends.tpu import TPU
 from optx._arrays.branching import branch, select
+from optx._arrays.host import is_on_host
 from optx._arrays.sharding import is_explicit
 from optx._arrays.squares import Norm
-from optx._config.arguments import is_traced
+from optx._config.arguments import is_staging, is_traced
 from optx._trees.leaves import Leaves
 
 T = TypeVar("T")
@@ -50,6 +52,19 @@ def cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[],
         return select(condition, then, otherwise)
     with job_scope("cond"):
         return dispatch(lambda backend: backend.cond, condition, then, otherwise)
+
+
+def costly_cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """Branches on every platform, for work that is dear and mostly skipped."""
+    if not is_traced(condition) or not is_explicit(otherwise()):
+        return branch(condition, then, otherwise)
+    if not is_staging():
+        return select(condition, then, otherwise)
+    if any(map(is_on_host, jax.tree.leaves(otherwise()))):
+        return branch(condition, then, otherwise)
+    from optx._compile.branches import sharded_branch
+
+    return sharded_branch(jnp.asarray(condition), then, otherwise)
 
 
 def joint_norm(arrays: list[Array], together: bool = True, in_passing: bool = False) -> Norm:
@@ -125,7 +140,8 @@ class Serializer:
 
     def done(self, x: Array, results: list[Array]) -> None:
         if self.covers(x):
-            self._earlier = results
+            # One of its own size stands for all, since each wait adds to the compiler's work.
+            self._earlier = [y for y in results if y.shape == x.shape][-1:] or results
 
     def covers(self, x: Array) -> bool:
         return self._enabled and cpu.is_worth_waiting_for(x)
