@@ -35,7 +35,7 @@ def diloco(chip, params):
         optx.lookahead(inner, 100, 0.7, momentum=0.9, nesterov=True, axis_name="replica")
     )
     step, update = (on_replicas(chip, tx, params, through) for through in ("step", "update"))
-    yield Row(chip, "DiLoCo, between syncs", "optx step", step, collectives=0)
+    yield Row(chip, "DiLoCo, between syncs", "optx step", step, bytes=32, collectives=0)
     yield Row(chip, "DiLoCo, between syncs", "optx update", update, collectives=0)
     yield Row(chip, "DiLoCo, at a sync", "optx step", step, choose=max)
 

@@ -38,7 +38,7 @@ def h100():
     params = abstract(trees.gpt2_small())
     work = "clip + AdamW"
     yield Row(
-        "h100", work, "optx", step_of(clipped(optx), params), bytes=32, kernels=110, branches=0
+        "h100", work, "optx", step_of(clipped(optx), params), bytes=32, kernels=100, branches=0
     )
     yield Row("h100", work, "Optax", step_of(clipped(optax), params, "update"))
 
@@ -55,7 +55,7 @@ def h100():
     narrow = abstract(trees.gpt2_small(), jnp.bfloat16)
     smallest = optx.stochastic_rounding(clipped(optx, state_dtype="int8"))
     work = "bfloat16 weights, int8 state"
-    yield Row("h100", work, "optx", step_of(smallest, narrow), bytes=16, kernels=600, scratch=0.1)
+    yield Row("h100", work, "optx", step_of(smallest, narrow), bytes=16, kernels=1050, scratch=0.1)
 
     yield Row("h100", "training step, AdamW", "optx", training_step(adamw(optx)))
     yield Row("h100", "training step, clip + AdamW", "optx", training_step(clipped(optx)))

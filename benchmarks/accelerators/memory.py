@@ -7,7 +7,10 @@ from benchmarks import layers
 from benchmarks.accelerators.chips import Program, count_parameters
 from benchmarks.accelerators.table import Row
 
-LIMITS = dict(zip(layers.SETUPS, (13, 4.6, 6.6)))
+LIMITS = {
+    "make_step": dict(zip(layers.SETUPS, (13, 4.6, 6.6))),
+    "optx step": dict(zip(layers.SETUPS, (16.3, 6.5, 8.5))),
+}
 
 
 def rows(chip, limits):
@@ -16,7 +19,7 @@ def rows(chip, limits):
         params = layers.shapes(dtype)
         for way, (tx, step) in layers.steps(*optimizers).items():
             carry = params, jax.eval_shape(tx.init, params)
-            limit = {"peak": limits[work]} if way == "make_step" and work in limits else {}
+            limit = {"peak": limits[way][work]} if way in limits else {}
             program = Program(step, x, carry, count_parameters(params))
             # A kernel that reads one layer would be counted as reading the whole stack.
             yield Row(chip, f"24 layers, {work}", way, program, blank=["bytes"], **limit)

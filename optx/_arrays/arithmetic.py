@@ -71,7 +71,8 @@ def squarable(x: Array) -> Array:
 
 
 def unless_infinite(x: Array, value: Array) -> Array:
-    return jnp.where(jnp.isinf(x), 0, value)
+    # XLA would share a plain 0 with the zeros that a backward scan starts from, and write it out.
+    return jnp.where(jnp.isinf(x), -0.0, value)
 
 
 def zero_infinities(x: Array) -> Array:

@@ -147,13 +147,17 @@ class Slots:
         value, dtype = self._checked(name, value), self._stored[name].dtype
         peak = square(codes.rough_peak(root)) if squared else codes.rough_peak(x)
         scale = codes.moving_scale(self._stored[name + SCALE_SUFFIX], peak, decay, weight, key)
+        scale = self._held(name + SCALE_SUFFIX, scale)  # first, so that all read one scale
         newest, lowest = cast(weight * x, value.dtype), codes.lowest_value(scale, dtype)
         kept, is_slow = value, decay > _FAST_DECAY
         if dtype == jnp.int8 and is_slow is not False:
             # Each step may be under the lowest rung though the average is heading far above it.
             is_heading_up = abs(newest) >= (1 - decay) * cast(lowest, value.dtype)
             kept = codes.onto_ladder(value, lowest, is_slow & is_heading_up, key)
-        new = {name: codes.quantize(kept, scale, dtype, key), name + SCALE_SUFFIX: scale}
+        new, self._stored[name + SCALE_SUFFIX] = (
+            {name: codes.quantize(kept, scale, dtype, key)},
+            scale,
+        )
         # An element too small for its block has no memory, but can still follow the newest `x`.
         self._keep(name, value, new, jnp.where(abs(newest) < lowest, newest, 0))
         return self[name]
@@ -174,10 +178,12 @@ class Slots:
             return value
         return clamp(value, largest(dtype if dtype == jnp.bfloat16 else old.dtype))
 
+    def _held(self, key: str, new: Array) -> Array:
+        return new if self._gate is None else jnp.where(self._gate, new, self._stored[key])
+
     def _keep(self, name: str, value: Array, new: Stored, for_zero: Array | None = None) -> None:
-        if self._gate is not None:  # here, so that the update reads what is stored, and no copy
-            new = {key: jnp.where(self._gate, x, self._stored[key]) for key, x in new.items()}
-        self._stored.update(new)
+        # Here, so that the update reads what is stored, and no copy.
+        self._stored.update({key: self._held(key, x) for key, x in new.items()})
         read_back = decode(name, self._stored)
         if is_coded(name, self._stored):
             if for_zero is not None and self._stored[name].dtype == jnp.int8:

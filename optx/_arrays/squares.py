@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from optx._arrays.arithmetic import square
 from optx._arrays.dtypes import cast, scalar_dtype, wide_dtype, widen
-from optx._arrays.sharding import is_placed_by_compiler, varying_axes
+from optx._arrays.sharding import is_explicit, is_placed_by_compiler, varying_axes
 
 _LONG_ROW = 256  # long enough that a sum for each row takes next to no memory
 _TINY = 2**12  # elements
@@ -108,7 +108,8 @@ def tiny_joined(arrays: list[Array]) -> list[Array]:
     """The same elements, with the tiny arrays laid end to end, which saves compiling a sum each."""
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
-        is_tiny = isinstance(x.size, int) and x.size <= _TINY and not is_placed_by_compiler(x)
+        is_tiny = isinstance(x.size, int) and x.size <= _TINY
+        is_tiny &= not is_placed_by_compiler(x) and not is_explicit(x)
         groups[(x.dtype, varying_axes(x)) if is_tiny else i].append(x)
     return [xs[0] if len(xs) == 1 else jnp.concatenate(xs, None) for xs in groups.values()]
 

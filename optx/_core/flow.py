@@ -246,8 +246,8 @@ class Flow:
     ) -> T:
         """`then()` on a step that counts and meets `condition`, else `otherwise`.
 
-        The back end branches or selects. For `costly` work, such as a factorisation, a collective
-        or a whole inner step, it always branches. `then` may be traced more than once.
+        The back end branches or selects. For `costly` work, such as a factorisation or a whole
+        inner step, it always branches. `then` may be traced more than once.
         """
         if self.gate is not None:
             if condition is True:  # a branch would save nothing, since few steps are skipped

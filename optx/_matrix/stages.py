@@ -123,7 +123,7 @@ def _in_stages(
         results = run({i: leaf for i, leaf in leaves.items() if i not in large}, shared)
         for i in large:
             results |= run({i: leaves[i]._replace(g=order.wait(leaves[i].g))}, shared)
-            order.done(leaves[i].g, jax.tree.leaves(results[i]))
+            order.done(leaves[i].g, jax.tree.leaves(results[i])[::-1])  # the update comes last
         return results
 
     by_layer = {i for cut in cuts for i in cut.leaves}

@@ -72,6 +72,8 @@ class Backend:
     platforms: tuple[str, ...]
     # Acts on a condition that guards a pass over some of the state.
     cond: Cond = branch
+    # Branches around work in which devices communicate.
+    collective_cond: Cond = branch
     # Takes the joint norm of some arrays without overflow. If asked, alike ones share a sum.
     norm: Callable[[list[Array], bool], Norm] = one_pass_norm
     # The same for arrays that are computed and used up in one kernel, such as updates.

@@ -67,6 +67,12 @@ def costly_cond(condition: Array | bool, then: Callable[[], T], otherwise: Calla
     return sharded_branch(jnp.asarray(condition), then, otherwise)
 
 
+def collective_cond(condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    if not is_traced(condition) or is_explicit(otherwise()):
+        return costly_cond(condition, then, otherwise)
+    return dispatch(lambda backend: backend.collective_cond, condition, then, otherwise)
+
+
 def joint_norm(arrays: list[Array], together: bool = True, in_passing: bool = False) -> Norm:
     with job_scope("norm"):
         return _joint_norm(arrays, together, in_passing)

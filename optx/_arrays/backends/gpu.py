@@ -4,12 +4,17 @@ A conditional makes XLA copy the predicate to the host and wait, so the host can
 kernels. It also splits one fused pass over memory into several. Selects do neither.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.backends.base import Backend
-from optx._arrays.branching import select
+from optx._arrays.branching import branch, select
 from optx._arrays.squares import two_scale_norm
+
+T = TypeVar("T")
 
 
 def from_a_vector(x: Array) -> Array:
@@ -17,9 +22,15 @@ def from_a_vector(x: Array) -> Array:
     return lax.optimization_barrier(jnp.stack([x, x]))[0]
 
 
+def idle_first(condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """XLA removes the copies of the true branch first, and the usual one must have none."""
+    return branch(~condition, otherwise, then)
+
+
 GPU = Backend(
     ("cuda", "rocm"),
     cond=select,
+    collective_cond=idle_first,
     norm=two_scale_norm,
     scalar_for_small_leaves=from_a_vector,
     matmul_dtype="float16",  # its float32 products use TF32, which has the mantissa of float16

@@ -259,7 +259,7 @@ def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
 
 
 def _holders(layout: Layout) -> list[type]:
-    """For each leaf, the class of the node that holds it, such as a library's layer."""
+    """For each leaf, the class of the node that holds it."""
     nodes: dict[jax.tree_util.KeyPath, type] = {}
 
     def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
