@@ -18,6 +18,13 @@ from optx._compile.jaxprs import bind
 PRODUCT_MANTISSA = {"cuda": 10, "tpu": 7}
 
 
+def as_on(platform, function, *args):
+    """`function`, exported for `platform` and then compiled to run here."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    exported = jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=anywhere)
+    return jax.jit(exported(*args).call).lower(*args).compile()
+
+
 def on(platform, function):
     """`function`, jitted, as `platform` would compute it with no precision set."""
 

@@ -7,6 +7,7 @@ import optx
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+EXCERPT = re.compile(r"^```py\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES_WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text())]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -14,9 +15,15 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 def test_no_code_escapes_these_tests():
     assert {"README.md", "index.md"} <= {page.name for page in PAGES_WITH_CODE} and NOTEBOOKS
-    for page in PAGES:  # an indented block, or one marked `py`, would not run
-        text = page.read_text()
+    for page in PAGES:  # an indented block would not run
+        text = EXCERPT.sub("", page.read_text())
         assert len(BLOCK.findall(text)) == len(re.findall(r"``` *py", text)), page.name
+
+
+def test_a_block_marked_py_quotes_the_source():
+    source = "".join(file.read_text() for file in (ROOT / "optx").rglob("*.py"))
+    lines = [x for page in PAGES for b in EXCERPT.findall(page.read_text()) for x in b.splitlines()]
+    assert lines and not [line for line in lines if line.strip() not in source]
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda p: p.name)

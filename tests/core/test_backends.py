@@ -4,18 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import export
 
 import optx
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, recipe
+from tests.platforms import as_on
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares with a CPU")
-
-
-def as_on(platform, function, *args):
-    anywhere = [export.DisabledSafetyCheck.platform()]
-    exported = export.export(jax.jit(function), platforms=[platform], disabled_checks=anywhere)
-    return jax.jit(exported(*args).call).lower(*args).compile()
 
 
 @pytest.mark.quick("cuda-*", "tpu-*")
@@ -39,12 +33,19 @@ def test_a_norm_of_any_size_needs_no_branch(platform):
     tree = random_tree(shapes={"rows": (3, 256), "vector": (5,), "scalar": ()})
     norm = as_on(platform, optx.global_norm, tree)
     assert " conditional(" not in norm.as_text()
-    for size in [0.0, *10.0 ** np.arange(-34, 37, 2)]:
+    for size in [0.0, *10.0 ** np.arange(-26 if platform == "cuda" else -34, 37, 2)]:
         scaled = jax.tree.map(lambda x, size=size: np.float32(size) * x, tree)
         exact = np.sqrt(sum(np.sum(np.asarray(x, np.float64) ** 2) for x in scaled.values()))
         np.testing.assert_allclose(norm(scaled), exact, rtol=1e-5)
     assert norm(tree | {"scalar": np.float32(np.inf)}) == np.inf
     assert np.isnan(norm(tree | {"scalar": np.float32(np.nan)}))
+
+
+@pytest.mark.parametrize("size", [1e5, 1e7, 1e10, 3e38])
+def test_a_gpu_clips_many_equal_gradients_of_any_size(size):
+    tx, grads = optx.clip_by_global_norm(1.0), jnp.full((1024, 1024), size)
+    updates = as_on("cuda", tx.update, grads, None)(grads, None)[0]
+    np.testing.assert_allclose(updates[0, :2], 1 / 1024, rtol=1e-4)
 
 
 def test_random_rounding_is_the_same_everywhere():

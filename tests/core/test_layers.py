@@ -4,14 +4,18 @@ import ast
 import graphlib
 import pathlib
 import re
+import subprocess
+import sys
 
 import pytest
 
 import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
-LAYERS = ["_core", "_schedules", "_rules", "_native", "_wrappers", "_compat", "_inspect"]
-LAYERS += ["_training", "_plot", "plot"]
+LAYERS = "_stored _config _trees _arrays _core _matrix _parts _optax _schedules _rules _wrappers"
+LAYERS = [*LAYERS.split(), "_inspect", "_compile", "_training", "_plot", "plot"]
+# A function may import these when it is called, even from a lower layer.
+ON_DEMAND = ("optx._compile", "optx._matrix.stages", "optx._optax", "optx._parts.rows")
 HARDWARE = re.compile(
     r"(?<![a-z])(cpu|gpu|tpu|cuda|rocm|nvidia|xla|llvm|mosaic|triton|cublas|cusolver|lapack)s?"
     r"(?![a-z])|default_backend|platform_dependent|\.platform\b|device_kind|optimization_barrier",
@@ -29,9 +33,9 @@ def read_modules(root):
     }
 
 
-def imports_of(source, modules=()):
-    """Every module that `source` imports, inside functions too."""
-    for node in ast.walk(ast.parse(source)):
+def imports_of(source, modules=(), nodes=ast.walk):
+    """Every module that `source` imports, by default inside functions too."""
+    for node in nodes(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -41,7 +45,11 @@ def imports_of(source, modules=()):
 
 
 def import_graph(modules):
-    return {name: set(imports_of(text, modules)) & modules.keys() for name, text in modules.items()}
+    def imported(source):
+        late = {x for x in imports_of(source, modules) if not x.startswith(ON_DEMAND)}
+        return {*imports_of(source, modules, ast.iter_child_nodes), *late} & modules.keys()
+
+    return {name: imported(source) for name, source in modules.items()}
 
 
 def assert_acyclic(graph):
@@ -70,7 +78,9 @@ def test_imports_between_layers_point_one_way():
     def depth(module):
         return len(LAYERS) if module == "optx" else LAYERS.index(module.split(".")[1])
 
-    assert not [(a, b) for a, imported in GRAPH.items() for b in imported if depth(b) > depth(a)]
+    late = ("optx._matrix.stages", "optx._matrix.stacks")  # these load on first use themselves
+    edges = ((a, b) for a, imported in GRAPH.items() for b in imported if a not in late)
+    assert not [(a, b) for a, b in edges if depth(b) > depth(a)]
 
 
 def test_nothing_imports_optax_or_the_insides_of_jax():
@@ -78,6 +88,36 @@ def test_nothing_imports_optax_or_the_insides_of_jax():
     assert "jax" in imported
     assert not [name for name in imported if re.match(r"optax\b|jax(lib)?\._", name)]
     assert not [name for name, source in MODULES.items() if "jax._src" in source]
+
+
+def test_only_one_package_knows_of_jaxprs_and_primitives():
+    knowing = {
+        name
+        for name, source in MODULES.items()
+        if any(x.startswith(("jax.extend", "jax.interpreters")) for x in imports_of(source))
+    }
+    assert knowing and all(name.startswith("optx._compile.") for name in knowing)
+
+
+def test_the_basic_rules_run_without_that_package():
+    code = """
+import sys
+sys.modules["optx._compile"] = None  # so that importing it fails
+import jax, optx
+rules = optx.sgd(0.1), optx.momentum(0.1), optx.adamw(0.1), optx.lookahead(), optx.ema()
+tx = optx.skip_nonfinite(optx.chain(optx.clip_by_global_norm(1.0), *rules))
+params = jax.numpy.ones(2)
+for step in (tx.step, lambda g, p, s: tx.update(g, s, p)):
+    jax.jit(step).lower(params, params, jax.eval_shape(tx.init, params))
+print(optx.summary(tx, params))
+"""
+    assert b"lookahead" in subprocess.check_output([sys.executable, "-c", code])
+
+
+@pytest.mark.parametrize("module", ["flow", "link", "rule.rule"])
+def test_the_shared_types_name_no_feature(module):
+    features = r"Rows|host memory|offload|layer|matri[xc]|Optax|frozen part|weight="
+    assert not re.findall(features, MODULES[f"optx._core.{module}"])
 
 
 def without_docstrings(source):
@@ -92,7 +132,9 @@ def without_docstrings(source):
 @pytest.mark.parametrize("layer", ["_rules", "_wrappers"])
 def test_no_rule_or_wrapper_names_a_platform_or_a_compiler(layer):
     sources = {name: text for name, text in MODULES.items() if name.startswith(f"optx.{layer}.")}
-    assert sources and HARDWARE.search(without_docstrings(MODULES["optx._arrays.backends.dispatch"]))
+    assert sources and HARDWARE.search(
+        without_docstrings(MODULES["optx._arrays.backends.dispatch"])
+    )
     assert not [
         f"{name}:{number}: {line.strip()}"
         for name, source in sources.items()

@@ -1,4 +1,4 @@
-"""Under `jit` a step is rearranged into one function for each leaf, and gives the same numbers."""
+"""What a traced step holds, and links that are written with no thought for the rest."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from jax.experimental import io_callback
 import optx
 from optx._core.chain import Inner, Wrapper
 from optx._wrappers.masked import MaskedState
-from tests.core.test_backends import as_on
+from optx._wrappers.precision import MasterState
 from tests.helpers import VIEWS, assert_close, assert_same_bits, operations, random_tree
+from tests.platforms import as_on
 
 ADAMW = optx.adamw(optx.cosine_decay_schedule(1e-3, 100), weight_decay=0.1)
 CLIPPED = optx.chain(optx.clip_by_global_norm(1.0), ADAMW)
@@ -32,31 +33,9 @@ def for_a_further_leaf(tx, view, platform):
     return more
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-@pytest.mark.parametrize(
-    ("tx", "most"), [(ADAMW, 24), (CLIPPED, 45), (RECIPE, 100)], ids=["adamw", "clipped", "recipe"]
-)
-def test_operations_for_each_further_leaf(tx, most, platform, view):
-    assert 15 < len(for_a_further_leaf(tx, view, platform)) <= most
-
-
-class corrected(optx.Rule):
-    @staticmethod
-    def apply(g: jax.Array, p: jax.Array, slots: optx.Slots, h: optx.Hyper):
-        return g / optx.safe_sqrt(1 - 0.9**h.t)
-
-
-@pytest.mark.parametrize("tx", [corrected(), optx.chain(optax.adam(0.1))], ids=["rule", "optax"])
-def test_a_users_scalars_are_computed_once(tx):
-    assert "pow" not in for_a_further_leaf(tx, VIEWS[0], "cpu")
-
-
-def test_a_guard_selects_each_array_once_however_deep_it_lies():
-    def selects(tx):
-        return for_a_further_leaf(optx.skip_nonfinite(tx), VIEWS[0], "cpu").count("select_n")
-
-    assert selects(optx.master_weights(optx.masked(optx.chain(a=ADAMW), True))) == selects(ADAMW)
+def test_the_jaxpr_of_adam_shows_the_step_once():
+    tx, params = optx.adam(0.1), jnp.ones(3)
+    assert str(jax.make_jaxpr(tx.step)(params, params, tx.init(params))).count("= sqrt") == 1
 
 
 @pytest.mark.parametrize(("decay", "dithers"), [(0.99, False), (0.999, False), (0.9999, True)])
@@ -180,6 +159,28 @@ def test_a_rule_declares_its_weights_for_evaluation(state_dtype):
 
 def link(update, init=lambda params: ()):
     return optx.GradientTransformation(init, lambda g, state, params=None: update(g, state))
+
+
+class remembers(Wrapper):
+    """Edits its own tree and the state inside, and knows nothing of guards."""
+
+    inner: Inner
+    _record = MasterState
+
+    def _init(self, layout, params):
+        return MasterState(layout.build(params), self._inside.init(layout, params))
+
+    def _run(self, flow, state):
+        flow, inner = self._inside.run(flow, state.inner)
+        flow = flow.moved_to([p + 1 for p in flow.new_params()])
+        return flow, jax.tree.map(lambda x: x + 1, MasterState(state.master, inner))
+
+
+def test_a_guard_holds_a_new_link_back_by_default():
+    tx, params = optx.skip_nonfinite(remembers(optx.adam(0.1))), jnp.ones(2)
+    state = tx.init(params)
+    kept, later = jax.jit(tx.step)(params * jnp.nan, params, state)
+    assert_same_bits((kept, later["skip_nonfinite"].inner), (params, state["skip_nonfinite"].inner))
 
 
 def by_callback(grads, state):

@@ -74,9 +74,14 @@ def test_a_missing_gradient_skips_its_whole_subtree(with_params):
 
 
 def test_without_parameters_updates_have_the_gradients_dtype():
+    tx = optx.adam(0.1)
+    assert tx.update(jnp.ones(2, jnp.float16), tx.init(jnp.ones(2)))[0].dtype == jnp.float16
+
+
+def test_without_parameters_a_gradient_for_a_leaf_with_no_state_is_refused():
     tx, params = optx.adam(0.1), {"w": jnp.ones(2), "n": jnp.array(3)}
-    updates, _ = tx.update({"w": jnp.ones(2, jnp.float16), "n": jnp.array(5.0)}, tx.init(params))
-    assert updates["w"].dtype == jnp.float16 and updates["n"] == 0
+    with pytest.raises(ValueError, match="If it is an integer, pass params"):
+        tx.update({"w": jnp.ones(2), "n": jnp.array(5.0)}, tx.init(params))
 
 
 @pytest.mark.parametrize("params", [{}, None, {"n": 3}, {"empty": jnp.zeros((0, 3))}])

@@ -1,9 +1,12 @@
 """Programs, pickles and checkpoints from version 0.1 keep working."""
 
 import dataclasses
+import io
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 
 import flax.serialization
 import jax
@@ -53,7 +56,11 @@ def test_no_public_name_is_gone():
     assert optx.GradientTransformationExtraArgs is optx.GradientTransformation
 
 
-@pytest.mark.parametrize(("version", "name"), [(v, x) for v in RELEASES for x in SIGNATURES[v]])
+# `Slots` is public as a type. Only optx makes one.
+CALLS = [(version, name) for version in RELEASES for name in SIGNATURES[version] if name != "Slots"]
+
+
+@pytest.mark.parametrize(("version", "name"), CALLS)
 def test_a_released_call_means_the_same(version, name):
     # `update` has a placeholder as the default of arguments that it also takes under Optax's names.
     old = [[*p[:2], None if p[2] == "<required>" else p[2]] for p in SIGNATURES[version][name]]
@@ -104,6 +111,25 @@ def test_a_pickled_state_steps_as_it_did(version, name):
     for key in ("params", "weights"):
         assert_close(actual[key]["w"], expected[key]["w"], 1e-3, 1e-4)
         assert_close(actual[key]["b"], expected[key]["b"], 2**-7, 1e-3)
+
+
+def test_a_new_pickle_names_no_private_module():
+    modules = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps([load("last", name) for name in PICKLES["last"]]))).load()
+    assert {x for x in modules if x.startswith("optx")} == {"optx", "optx._stored", "optx.plot"}
+
+
+def test_an_old_pickle_opens_before_optx_is_imported():
+    code = "import pickle, sys; print(*map(pickle.loads, pickle.load(sys.stdin.buffer)))"
+    given = [PICKLES["last"][f"public/{name}"] for name in ("scan_layers", "Rule")]
+    printed = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(given))
+    assert b"scan_layers" in printed and b"optx.Rule" in printed
 
 
 def test_pickled_rows():

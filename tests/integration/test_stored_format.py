@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import optx
-from optx._core import records
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, train, types
 
@@ -56,14 +55,6 @@ def rounding_noise(tx, before, after):
         return 2**-7 * np.abs(after).max()
     spacing = 2**-3 if tx.state_dtype == "int8" else 2**-7
     return 2 * spacing * np.abs(after - before).max()  # one for each of two steps
-
-
-def test_pickles_find_their_classes():
-    names = (
-        "Rule Clip Lookahead Ema Guard LossScale Accumulate Master Kahan Rounding Plateau Partition"
-    )
-    current = {f"{record.__module__}.{record.__name__}" for record in records.DECLARATIONS}
-    assert {f"optx._core.state.{name}State" for name in names.split()} <= current
 
 
 if __name__ == "__main__":

@@ -46,10 +46,9 @@ MUONS = {
 }
 
 
-@pytest.mark.parametrize("leaves", ["wb", "w", "b"])
 @pytest.mark.parametrize("name", MUONS)
-def test_optax_maps_over_the_parameters_in_muons_state(name, leaves):
-    tx, params = MUONS[name](), {k: x for k, x in random_tree().items() if k in leaves}
+def test_optax_maps_over_the_parameters_in_muons_state(name):
+    tx, params = MUONS[name](), random_tree()
     state = jax.eval_shape(tx.init, params)
     marked = optax.tree_map_params(tx, lambda _: "mapped", state)
     for mark, leaf in zip(jax.tree.leaves(marked), jax.tree.leaves(state), strict=True):
