@@ -1,7 +1,6 @@
 """Moving a state across a change of chain, model or library."""
 
 import contextlib
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax.typing import ArrayLike
 from optx._arrays.dtypes import standard_promotion
 from optx._config.arguments import Tree, is_traced
 from optx._inspect.convert import converted, resizable, with_codes_joined
-from optx._inspect.doubts import carry_over_problems
+from optx._inspect.doubts import Removal, carry_over_problems
 from optx._inspect.handover import hand_over
 from optx._inspect.matching import match
 from optx._inspect.parts import Matches, find_parts, taken
@@ -25,24 +24,27 @@ class Report(NamedTuple):
     kept: list[str]  # in the new state, with the old value
     fresh: list[str]  # in the new state, as init made it
     dropped: list[str]  # in the old state only
+    notes: tuple[str, ...] = ()  # where the run will not go on as it was
 
     def __str__(self) -> str:
         lines = [f"kept {len(self.kept)}, fresh {len(self.fresh)}, dropped {len(self.dropped)}"]
         lines += [f"  fresh    {path}" for path in self.fresh]
         lines += [f"  dropped  {path}" for path in self.dropped]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
 
-def carry_over(old_state: Tree, new_state: Tree, resize: bool = False) -> tuple[Tree, Report]:
+def carry_over(
+    old_state: Tree, new_state: Tree, resize: bool = False, *, strict: bool = True
+) -> tuple[Tree, Report]:
     """Fills a fresh state with whatever still fits from an old one, which may be Optax's.
 
     Arrays are matched by link name, path and shape. A link is still found after a wrapper or a
     `partition` is put around it or taken away. A leaf's slots move together or not at all, and are
-    converted if `state_dtype` has changed. Where the run cannot go on with the same rates, moments
-    and averages, a warning says what is lost.
+    converted if `state_dtype` has changed. It is an error if the run would go on wrongly, or
+    lose state for a link and a leaf that are still there.
 
     A rule has one age for all its leaves, so a new layer beside trained ones would get no bias
-    correction, and take steps several times too large. That draws a warning: give the layer a
+    correction, and take steps several times too large. So give the layer a
     `partition` group of its own, which starts at age 0.
 
     From Optax's state come the moments, step counts, injected hyperparameters, open accumulation
@@ -54,9 +56,11 @@ def carry_over(old_state: Tree, new_state: Tree, resize: bool = False) -> tuple[
         new_state: `tx.init(params)` for the new chain and model. Its dtypes and shardings stay.
         resize: Whether a leaf that grew or shrank at the end of its axes, as a vocabulary does,
             keeps the state of the part that remains. The rest is as `init` made it.
+        strict: If `False`, it goes on in place of that error.
 
     Returns:
-        The filled state, and a report whose `kept`, `fresh` and `dropped` list every path.
+        The filled state, and a report whose `kept`, `fresh` and `dropped` list every path. Its
+        `notes` say what was lost.
 
     Examples:
         >>> params = {"w": jnp.zeros(2)}
@@ -70,13 +74,14 @@ def carry_over(old_state: Tree, new_state: Tree, resize: bool = False) -> tuple[
     # Each array is converted where it lies, which need not be on the mesh that the caller has set.
     with standard_promotion(), _no_mesh() if is_eager else contextlib.nullcontext():
         filled, matches, doubts = _fill(old_state, new_state, resize)
-    if doubts:
-        warnings.warn("carry_over: " + "\n".join(doubts), stacklevel=2)
+    if strict and (faults := [x for x in doubts if not isinstance(x, Removal)]):
+        raise ValueError(f"carry_over: {' '.join(faults)} To go on as it is, pass strict=False.")
     used = taken(matches)
     report = Report(
         kept=["/".join(path) for path in new if path in filled],
         fresh=["/".join(path) for path in new if path not in filled],
         dropped=["/".join(path) for path in old if path not in used],
+        notes=tuple(map(str, doubts)),
     )
     return jax.tree.unflatten(jax.tree.structure(new_state), (new | filled).values()), report
 
@@ -84,7 +89,7 @@ def carry_over(old_state: Tree, new_state: Tree, resize: bool = False) -> tuple[
 def _fill(
     old_state: Tree, new_state: Tree, resize: bool
 ) -> tuple[dict[Path, ArrayLike], Matches, list[str]]:
-    """The arrays for the new state by their paths, where they came from, and what to warn of."""
+    """The arrays for the new state by their paths, where they came from, and what is lost."""
     old = [with_codes_joined(part) for part in find_parts(old_state, new_state)]
     new = [with_codes_joined(part) for part in find_parts(new_state, new_state)]
     new = list(map(resizable, new)) if resize else new

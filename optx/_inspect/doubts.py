@@ -5,11 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from optx._core.rule.state import RuleState
+from optx._inspect.evaluation import subclasses
 from optx._inspect.parts import AGE, PIN, STEPS, Matches, Part, Source, known, taken
+from optx._rules.base import Rule
 from optx._trees.paths import Path, show
 from optx._wrappers.ema import EmaState
 from optx._wrappers.inject import InjectState
 from optx._wrappers.plateau import PlateauState
+
+
+class Removal(str):
+    """A loss that follows from removing a link, which the caller must have meant."""
 
 
 def carry_over_problems(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
@@ -24,7 +30,7 @@ def carry_over_problems(old: list[Part], new: list[Part], matches: Matches) -> I
         if part.is_ours:
             yield from _lost_settings(part, used)
         # These overlap, so only the first that applies is told.
-        ours = (_lost_leaves, _restarted, _lost_history, _lost_link, _lost_slots)
+        ours = (_replaced, _lost_leaves, _restarted, _lost_history, _lost_link, _lost_slots)
         losses = ours if part.is_ours else (_lost_optax, _lost_array)
         found = (doubt for loss in losses for doubt in loss(part, new, matches, used))
         yield from filter(None, [next(found, None)])
@@ -122,19 +128,38 @@ def _lost_settings(part: Part, used: set[Path]) -> Iterator[str]:
 
     where = show(part.place.path)
     if is_lost(PIN) and (rate := _pinned_rate(part)) is not None:
-        yield (
+        yield Removal(
             f"The rate of {rate:.6g} that was pinned in {where} gives way to the rate in the code. "
             "To go on with it, call optx.set_learning_rate on the new state."
         )
     if part.kind is PlateauState and is_lost(("scale",)):
         scale = known(part.arrays["scale",].value)
         if scale is not None and scale.min() != 1:
-            yield (
+            yield Removal(
                 f"{where} had cut the rate by a factor of {scale.min():.6g}, which is now undone. "
                 "Keep that link under its name, or lower the rate in the code."
             )
     if part.is_window() and is_lost(("phase",)) and _is_positive(part.arrays["phase",]):
-        yield f"The open window of {where} is dropped. Switch when a window has just closed."
+        yield Removal(f"The open window of {where} is dropped. Switch when one has just closed.")
+
+
+def _may_be_one_link(part: Part, heir: Part) -> bool:
+    """A state does not say which rule made it, so rules are told apart by names and slots."""
+    names = {name for p in (part, heir) for name in p.place.path[-1:]}
+    if part.kind is not RuleState or heir.kind is not RuleState or len(names) < 2:
+        return part.kind is heir.kind
+    old, new = ({name for keys in p.slots().values() for name in keys} for p in (part, heir))
+    have_rates = PIN in part.arrays and PIN in heir.arrays
+    are_unrenamed = names <= {cls.__name__ for cls in subclasses(Rule)}
+    return old == new and (bool(old) or have_rates or not are_unrenamed)
+
+
+def _replaced(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """A rule that has given way to unrelated ones."""
+    heirs = [p for p in new if p.kind is RuleState and p.path_of(STEPS) not in matches]
+    has_heir = any(_may_be_one_link(part, heir) for heir in heirs)
+    if part.kind is RuleState and part.is_outside(used) and not has_heir:
+        yield from _lost_link(part, new, matches, used)
 
 
 def _lost_leaves(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
@@ -163,7 +188,7 @@ def _restarted(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
     if key is None or part.path_of(key) in used:
         return
     for heir in new:
-        if heir.kind is part.kind and key in heir.arrays and heir.path_of(key) not in matches:
+        if _may_be_one_link(part, heir) and key in heir.arrays and heir.path_of(key) not in matches:
             yield (
                 f"{show(heir.place.path)} starts from step 0, and does not go on from "
                 f"{show(part.place.path)}. If they are one link, give it the same name on both "
@@ -188,7 +213,7 @@ def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
         keys = [STEPS]
     is_lost = keys and not any(part.path_of(key) in used for key in keys)
     if is_lost and part.kind in (RuleState, EmaState):
-        yield (
+        yield Removal(
             f"Nothing in the new state takes what {show(part.place.path)} held, so the run will "
             "not go on as it was. To keep it, keep that link, with its name and its options."
         )
@@ -230,7 +255,7 @@ def _lost_beside_links(old: list[Part], used: set[Path]) -> Iterator[str]:
         path = part.place.path
         if part.kind is None and path not in used and np.ndim(part.arrays[()].value):
             for chain in (x for x in chains if path[: len(x)] == x and len(path) > len(x) + 1):
-                yield (
+                yield Removal(
                     f"Nothing in the new state takes what {show(path[: len(chain) + 1])} held. To "
                     "keep it, keep that link, under the same name."
                 )
@@ -242,8 +267,10 @@ def _lost_optax(part: Part, new: list[Part], matches: Matches, used: set[Path]) 
         return
     restarts = any(p.path_of(STEPS) not in matches for p in new if AGE in p.arrays)
     has_moments = any(np.ndim(x.value) for x in part.arrays.values())
+    averages = (p for p in new if part.kind == "ema" and p.kind is EmaState)
+    has_heir = any(p.path_of(STEPS) not in matches for p in averages)
     if has_moments or (part.kind == "schedule" and restarts):
-        yield (
+        yield (Removal if has_moments and not has_heir else str)(
             f"Nothing in the new state takes Optax's {part.kind} state at "
             f"{show(part.place.path)}, so the run will not go on as it was. Build the same "
             "optimizer, and keep the links that have no counterpart, such as optax.ema."

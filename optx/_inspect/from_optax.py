@@ -239,8 +239,9 @@ def _window_doubt(proposal: _Proposal) -> str | None:
     if not is_traced(calls) and np.max(calls) < 2:  # a mean of one call is also its sum
         return None
     return (
-        "MultiSteps was saved within a window, and its gradients were read as their mean, which is "
-        "its default. With use_grad_mean=False, resume from a state whose mini_step is 0 or 1."
+        "MultiSteps was saved within a window, and its state does not say whether it holds a mean "
+        "or a sum. It is read as a mean, which is its default. With use_grad_mean=False, resume "
+        "from a state whose mini_step is 0 or 1."
     )
 
 

@@ -4,23 +4,13 @@ import collections
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
+
 from optx._inspect.from_optax import from_optax
-from optx._inspect.parts import (
-    AGE,
-    PIN,
-    RATE,
-    STEPS,
-    Matches,
-    Part,
-    Source,
-    agreed,
-    bare,
-    known,
-    taken,
-)
+from optx._inspect.parts import AGE, PIN, STEPS, Matches, Part, Source, agreed, bare, known, taken
 from optx._trees.paths import Path, show
 from optx._wrappers.ema import EmaState
-from optx._wrappers.inject import InjectState
+from optx._wrappers.inject import RATE, InjectState
 
 _PHASE, _WEIGHT = ("phase",), ("weight",)
 # The scalars that follow a leaf into a link which has found none of its own.
@@ -41,7 +31,9 @@ def match(old: list[Part], new: list[Part]) -> tuple[Matches, list[str]]:
         if part.memory():
             _drop_incomplete_leaves(part, matches)
             _take_history(part, matches)
-        if part.kind is EmaState:
+        if part.kind == "factored":
+            doubts += _drop_turned_factors(part, matches)
+        elif part.kind is EmaState:
             _drop_history_of_new_average(part, matches)
         elif part.is_window():
             doubts += _drop_unlike_window(part, old, matches)
@@ -156,6 +148,22 @@ def _drop_history_of_new_average(average: Part, matches: Matches) -> None:
     if paths and not any(path in matches for path in paths):
         for key in average.arrays:
             matches.pop(average.path_of(key), None)
+
+
+def _drop_turned_factors(part: Part, matches: Matches) -> Iterator[str]:
+    """Optax's `v_row` runs along a leaf's shorter axis, which after a resize may be the other."""
+    for leaf in (key[1:] for key in part.arrays if key[0] == "v_row"):
+        paths = [part.path_of((field, *leaf)) for field in ("v_row", "v_col")]
+        new = [np.shape(part.arrays[field, *leaf].value) for field in ("v_row", "v_col")]
+        was = [np.shape(matches[path].value) for path in paths if path in matches]
+        is_alike = len(was) == 2 and was[0] == new[0] and was[0] != was[1] and new[0] != new[1]
+        if was and was != new and not is_alike:
+            for path in paths:
+                matches.pop(path, None)
+            yield (
+                f"Optax's adafactor starts afresh for {show(leaf)}, whose rows and columns may "
+                "have changed places in the resize."
+            )
 
 
 def _drop_unlike_window(window: Part, old: list[Part], matches: Matches) -> Iterator[str]:

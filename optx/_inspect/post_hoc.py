@@ -1,6 +1,5 @@
 """Choosing an average's length after the run."""
 
-import warnings
 from collections.abc import Iterable
 
 import jax
@@ -20,9 +19,9 @@ from optx._trees.layout import Layout
 from optx._trees.leaves import combine, is_array, map_leaves, mask_leaves
 from optx._trees.paths import Path, show
 
-# The distance of the fitted profile from the wanted one, relative to it, above which we warn.
+# The distance of the fitted profile from the wanted one, relative to it, above which we refuse.
 _POOR_FIT = 0.2
-# The factor on the rounding errors of 16-bit snapshots above which we warn.
+# The factor on the rounding errors of 16-bit snapshots above which we refuse.
 _LARGEST_GAIN = 2
 
 
@@ -31,7 +30,7 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float)
 
     Each snapshot is a known weighted mean of the run's parameters. This finds the mix of them whose
     weights are nearest to the wanted ones by least squares, and sum to 1 (Karras et al. 2024,
-    arXiv:2312.02696). It warns if even that mix misses them by more than 20%, or if it more
+    arXiv:2312.02696). It is an error if even that mix misses them by more than 20%, or if it more
     than doubles the rounding errors of snapshots that were kept in 16 bits.
 
     Args:
@@ -59,11 +58,10 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float)
     steps, widths, sources = zip(*_checked(snapshots))
     shares, miss = _fit(np.array(steps, float), np.array(widths), _width("sigma_rel", sigma_rel))
     if miss > _POOR_FIT:
-        warnings.warn(
+        raise ValueError(
             f"post_hoc_ema: these snapshots miss the profile of sigma_rel={sigma_rel} by "
-            f"{miss:.0%}, so the result is another average. Choose a width nearer to the stored "
-            f"{sorted(set(widths))}, or pass snapshots from more steps.",
-            stacklevel=2,
+            f"{miss:.0%}, so it would be another average. Choose a width nearer to the stored "
+            f"{sorted(set(widths))}, or pass snapshots from more steps."
         )
     # The positive shares come first, so that the shares so far never sum to zero.
     last = max(range(len(steps)), key=lambda i: (steps[i], shares[i]))
@@ -79,12 +77,11 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float)
         result = mean.result()
     # The snapshots' errors are independent, so they add up as the root of a sum of squares.
     if (gain := np.linalg.norm(rounded_shares)) > _LARGEST_GAIN:
-        warnings.warn(
+        raise ValueError(
             f"post_hoc_ema: the mix for sigma_rel={sigma_rel} magnifies the rounding of these "
             f"16-bit snapshots {gain:.1f} times, so a stored average may be more accurate. "
             f"Choose a width nearer to the stored {sorted(set(widths))}, or average and save in "
-            "float32.",
-            stacklevel=2,
+            "float32."
         )
     return result
 

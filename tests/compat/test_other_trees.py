@@ -1,7 +1,5 @@
 """Trees and classes that other libraries make: emptied, boxed, sparse or subclassed."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -40,18 +38,17 @@ def test_a_stray_entry_is_still_refused_there():
 
 
 @pytest.mark.parametrize("rules", [{"body/*": 1, "body/w": 2}, {"*/w": 1, "*/b": 1, "head/*": 2}])
-def test_a_glob_that_never_wins_warns(rules):
-    with pytest.warns(UserWarning, match=r"never wins.*Put it before"):
-        assert 2 not in jax.tree.leaves(optx.by_path(rules, default=0)(PARAMS))
+def test_a_glob_that_never_wins_is_refused(rules):
+    with pytest.raises(ValueError, match=r"never wins.*Put it before"):
+        optx.by_path(rules, default=0)(PARAMS)
 
 
 @pytest.mark.parametrize(
     "rules",
     [{"body/w": 2, "body/*": 1}, {"body/*": 1, "body/w": 1}, {"body/*": 1, "head/*": 2, "*": 3}],
 )
-def test_a_harmless_overlap_does_not(rules):
-    with warnings.catch_warnings(action="error"):
-        optx.by_path(rules, default=0)(PARAMS)
+def test_a_harmless_overlap_is_not(rules):
+    assert optx.by_path(rules, default=0)(PARAMS)["body"]["w"] == next(iter(rules.values()))
 
 
 @pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])

@@ -22,8 +22,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import optx
 from tests.helpers import assert_close, random_tree
 
-pytestmark = pytest.mark.filterwarnings("error:carry_over")
-
 X = np.random.default_rng(0).standard_normal((8, 4)).astype(np.float32)
 STEPS = 4
 

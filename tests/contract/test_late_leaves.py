@@ -1,7 +1,5 @@
 """A leaf that joins late or misses steps gets steps of an ordinary size, or the user is told."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
@@ -44,23 +42,23 @@ def largest_step_of_b(tx, state):
 
 
 @pytest.mark.catalog(where=lambda tx: not has_an_old_second_moment(tx))
-@pytest.mark.filterwarnings("error:carry_over")
 def test_a_leaf_that_carry_over_adds_steps_as_at_the_start(tx):
     tx = guarded(tx)
     fresh, aged = tx.init(START), after_500_steps(tx)
     is_averaged = "ema(" in repr(tx)
-    with pytest.warns(match="its own ema") if is_averaged else contextlib.nullcontext():
-        state, _ = optx.carry_over(without_b(aged), fresh)
+    if is_averaged:
+        with pytest.raises(ValueError, match="its own ema"):
+            optx.carry_over(without_b(aged), fresh)
+    state, _ = optx.carry_over(without_b(aged), fresh, strict=not is_averaged)
     late, new, old = (largest_step_of_b(tx, s) for s in (state, fresh, aged))
     assert late <= 1.5 * max(new, old)
 
 
 @pytest.mark.catalog(where=has_an_old_second_moment)
-@pytest.mark.filterwarnings("error:carry_over")
-def test_a_leaf_that_would_miss_its_bias_correction_draws_a_warning_whose_advice_works(tx):
+def test_a_leaf_that_would_miss_its_bias_correction_is_an_error_whose_advice_works(tx):
     whole = guarded(tx)
     aged = after_500_steps(whole)
-    with pytest.warns(UserWarning, match="'b' are 0 steps old.*partition group of their own"):
+    with pytest.raises(ValueError, match=r"'b' are 0 steps old.*partition group of their own"):
         optx.carry_over(without_b(aged), whole.init(START))
 
     grouped = guarded(optx.partition({"old": tx, "late": tx}, {"w": "old", "b": "late"}))

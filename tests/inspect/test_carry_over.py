@@ -9,9 +9,9 @@ from tests.helpers import assert_same_bits, gradients, random_tree, recipe, trai
 ADAMW = optx.adamw(0.1)
 
 
-def carried(old_state, tx, params):
+def carried(old_state, tx, params, **options):
     fresh = tx.init(params)
-    state, report = optx.carry_over(old_state, fresh)
+    state, report = optx.carry_over(old_state, fresh, **options)
     assert types(state) == types(fresh)
     assert len(report.kept) + len(report.fresh) == len(jax.tree.leaves(fresh))
     return state, report
@@ -36,8 +36,9 @@ def test_training_goes_on_after_adding_or_wrapping(changed):
 
 def test_removing_links_reports_them():
     params, old = train(optx.skip_nonfinite(recipe()), random_tree(), gradients(3))
-    with pytest.warns(UserWarning, match="takes what 'skip_nonfinite/inner/ema' held"):
-        state, report = carried(old, ADAMW, params)
+    state, report = carried(old, ADAMW, params)
+    (note,) = report.notes
+    assert "takes what 'skip_nonfinite/inner/ema' held" in note and note in str(report)
     assert_same_bits(state["adamw"], old["skip_nonfinite"].inner["adamw"])
     assert not report.fresh and "skip_nonfinite/inner/ema/average/w" in report.dropped
     assert "dropped  skip_nonfinite/total_skipped" in str(report)
@@ -46,8 +47,9 @@ def test_removing_links_reports_them():
 def test_a_new_layer_and_a_new_shape():
     params, old = train(ADAMW, random_tree(), gradients(3))
     params |= {"b": jnp.ones(5), "inner": {"w": params["w"]}}
-    with pytest.warns(UserWarning, match="bias correction"):
-        state, report = carried(old, ADAMW, params)
+    with pytest.raises(ValueError, match="bias correction"):
+        carried(old, ADAMW, params)
+    state, report = carried(old, ADAMW, params, strict=False)
     assert_same_bits(state["adamw"].slots["nu"]["w"], old["adamw"].slots["nu"]["w"])
     assert report.dropped == ["adamw/slots/mu/b", "adamw/slots/nu/b"]
     assert report.fresh == [f"adamw/slots/{s}/{p}" for s in ("mu", "nu") for p in ("b", "inner/w")]
@@ -58,8 +60,10 @@ def test_a_change_of_storage():
     assert not carried(old, optx.adamw(0.1, state_dtype="bfloat16"), params)[1].fresh
     coded, report = carried(old, optx.adamw(0.1, state_dtype="int8"), params)
     assert not report.dropped and (coded["adamw"].steps, coded["adamw"].age) == (3, 3)
-    with pytest.warns(UserWarning, match="resize=True"):
-        _, report = carried(coded, optx.adamw(0.1, state_dtype="int8"), params | {"b": jnp.ones(9)})
+    tx, grown = optx.adamw(0.1, state_dtype="int8"), params | {"b": jnp.ones(9)}
+    with pytest.raises(ValueError, match="resize=True"):
+        carried(coded, tx, grown)
+    _, report = carried(coded, tx, grown, strict=False)
     assert "adamw/slots/mu_scale/b" in report.fresh and "adamw/slots/mu_scale/w" in report.kept
 
 

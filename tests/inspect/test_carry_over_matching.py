@@ -10,8 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import optx
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, repeat, train
 
-pytestmark = pytest.mark.filterwarnings("error:carry_over")
-
 ADAM = optx.adam(1.0)
 ONES = {"w": jnp.ones((4, 4)), "b": jnp.ones(4)}
 ZEROS = jax.tree.map(jnp.zeros_like, ONES)
@@ -20,18 +18,19 @@ ZEROS = jax.tree.map(jnp.zeros_like, ONES)
 def test_a_leafs_slots_move_together_or_not_at_all():
     _, old = repeat(optx.muon(1.0), ZEROS, ONES, 3000)
     tx = optx.muon(1.0, muon_weight_dimension_numbers="adamw")
-    with pytest.warns(UserWarning, match="'w'.*partition group"):
-        state, report = optx.carry_over(old, tx.init(ZEROS))
+    with pytest.raises(ValueError, match=r"'w'.*partition group"):
+        optx.carry_over(old, tx.init(ZEROS))
+    state, report = optx.carry_over(old, tx.init(ZEROS), strict=False)
     assert "muon/slots/mu/w" in report.fresh and "muon/slots/mu/b" in report.kept
     assert np.abs(tx.step(ONES, ZEROS, state)[0]["w"]).max() < 7
 
 
-def test_a_layer_unfrozen_into_an_old_group_draws_a_warning_that_names_the_way():
+def test_a_layer_unfrozen_into_an_old_group_is_an_error_that_names_the_way():
     def groups(label, **more):
         return optx.partition({"fit": ADAM} | more, {"w": "fit", "b": label})
 
     _, old = repeat(groups("fixed", fixed=optx.set_to_zero()), ZEROS, ONES, 5000)
-    with pytest.warns(UserWarning, match="5000 steps old.*'b' are 0.*group of their own"):
+    with pytest.raises(ValueError, match=r"5000 steps old.*'b' are 0.*group of their own"):
         optx.carry_over(old, groups("fit").init(ZEROS))
 
     tx = groups("late", late=ADAM)
@@ -43,7 +42,7 @@ def test_a_layer_unfrozen_into_an_old_group_draws_a_warning_that_names_the_way()
 def test_groups_of_different_ages_do_not_merge_in_silence():
     tx = optx.partition({"w": ADAM, "b": ADAM}, {"w": "w", "b": "b"})
     _, old = train(tx, ZEROS, [ONES], state=repeat(tx, ZEROS, ONES | {"b": None}, 100)[1])
-    with pytest.warns(UserWarning, match="bias correction"):
+    with pytest.raises(ValueError, match="bias correction"):
         optx.carry_over(old, ADAM.init(ZEROS))
 
 
@@ -96,7 +95,8 @@ def test_any_state_comes_back_whole_from_plain_dicts_and_into_a_group(tx):
 @pytest.mark.parametrize("was_weighted", [False, True])
 def test_a_sum_is_not_taken_for_a_weighted_mean(was_weighted):
     before, tx = (optx.accumulate(ADAM, 3, weighted=x) for x in (was_weighted, not was_weighted))
-    _, old = before.step(ONES, ZEROS, before.init(ZEROS), weight=5)
-    with pytest.warns(UserWarning, match="drops the gradients of its open window"):
-        state, report = optx.carry_over(old, tx.init(ZEROS))
+    _, old = before.step(ONES, ZEROS, before.init(ZEROS), **({"weight": 5} if was_weighted else {}))
+    with pytest.raises(ValueError, match="drops the gradients of its open window"):
+        optx.carry_over(old, tx.init(ZEROS))
+    state, report = optx.carry_over(old, tx.init(ZEROS), strict=False)
     assert state["accumulate"].phase == 0 and "accumulate/total/w" in report.dropped

@@ -14,8 +14,6 @@ from flax import nnx, serialization
 import optx
 from tests.helpers import assert_close, gradients, random_tree, stack, through_update
 
-pytestmark = pytest.mark.filterwarnings("error:carry_over")
-
 # Optax, with optx's names for the two wrappers that are called otherwise.
 OPTAX = types.SimpleNamespace(
     **vars(optax.contrib) | vars(optax),
@@ -114,7 +112,7 @@ def test_an_assigned_rate_is_not_lost_in_silence():
     params, old = stepped(optax.inject_hyperparams(optax.adam)(0.1))
     optx.carry_over(old, optx.adam(0.1).init(params))
     old.hyperparams["learning_rate"] = 0.5
-    with pytest.warns(UserWarning, match="rate of 0.5 .*set_learning_rate"):
+    with pytest.raises(ValueError, match=r"rate of 0.5 .*set_learning_rate"):
         optx.carry_over(old, optx.adam(0.1).init(params))
 
 
@@ -155,19 +153,21 @@ def test_from_one_nnx_optimizer_to_another():
     ],
     ids=["amsgrad", "another rule", "two traces", "ema", "a lost clock"],
 )
-def test_what_cannot_be_matched_is_reported_and_not_guessed(theirs, ours, doubt):
+def test_what_cannot_be_matched_is_refused_and_not_guessed(theirs, ours, doubt):
     params, old = stepped(theirs)
-    with pytest.warns(UserWarning, match="carry_over") as caught:
-        _, report = optx.carry_over(old, ours.init(params))
-    assert any(re.search(doubt, str(warning.message)) for warning in caught)
+    with pytest.raises(ValueError, match=doubt):
+        optx.carry_over(old, ours.init(params))
+    _, report = optx.carry_over(old, ours.init(params), strict=False)
+    assert any(re.search(doubt, note) for note in report.notes)
     assert report.dropped and not [path for path in report.kept if "slots" in path]
 
 
-def test_a_window_that_may_hold_a_mean_or_a_sum_draws_a_warning():
+def test_a_window_that_may_hold_a_mean_or_a_sum_is_refused():
     params, old = stepped(OPTAX.accumulate(optax.sgd(1.0), 3))
     tx = optx.accumulate(optx.sgd(1.0), 3)
-    with pytest.warns(UserWarning, match="use_grad_mean=False"):
-        state, _ = optx.carry_over(old, tx.init(params))
+    with pytest.raises(ValueError, match="use_grad_mean=False"):
+        optx.carry_over(old, tx.init(params))
+    state, _ = optx.carry_over(old, tx.init(params), strict=False)
     mean = jax.tree.map(lambda g: g.mean(0), stack(gradients(3)))
     assert_close(
         tx.step(gradients(3)[2], params, state)[0], jax.tree.map(np.subtract, params, mean)

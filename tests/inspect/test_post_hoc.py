@@ -108,21 +108,22 @@ def test_leaves_of_every_kind():
 
 
 @pytest.mark.parametrize("width", [0.01, 0.3])
-def test_a_width_far_from_the_stored_ones_gets_a_warning(width):
-    with pytest.warns(UserWarning, match=r"miss the profile of sigma_rel=.* by \d\d%"):
+def test_a_width_far_from_the_stored_ones_is_refused(width):
+    with pytest.raises(ValueError, match=r"miss the profile of sigma_rel=.* by \d\d%"):
         optx.post_hoc_ema(run(0.0)[0], width)
 
 
-@pytest.mark.filterwarnings("error:post_hoc_ema")
 @pytest.mark.parametrize("saved_as", [jnp.bfloat16, jnp.float32])
-def test_a_mix_that_magnifies_rounding_gets_a_warning(saved_as):
+def test_a_mix_that_magnifies_rounding_is_refused(saved_as, monkeypatch):
     rng = np.random.default_rng(0)
     keys = [(t, w) for t in range(100, 2001, 100) for w in STORED]
     exact = [(*key, 1 + rng.random(50, np.float32)) for key in keys]
     rounded = [(t, w, x.astype(jnp.bfloat16).astype(saved_as)) for t, w, x in exact]
     optx.post_hoc_ema(rounded, 0.075)
-    with pytest.warns(UserWarning, match="magnifies the rounding.*float32"):
-        result = optx.post_hoc_ema(rounded, 0.02)
+    with pytest.raises(ValueError, match=r"magnifies the rounding.*float32"):
+        optx.post_hoc_ema(rounded, 0.02)
+    monkeypatch.setattr("optx._inspect.post_hoc._LARGEST_GAIN", np.inf)  # to see what it would be
+    result = optx.post_hoc_ema(rounded, 0.02)
     error = np.asarray(result, np.float32) - optx.post_hoc_ema(exact, 0.02)
     assert error.std() > 5 * 2.0**-7 / np.sqrt(12)  # of one rounding between 1 and 2
 

@@ -23,6 +23,10 @@ def moved(old, tx, params=ONE, **options):
     return optx.carry_over(old, tx.init(params), **options)[0]
 
 
+def notes(old, tx, params=ONE, **options):
+    return " ".join(optx.carry_over(old, tx.init(params), **options)[1].notes)
+
+
 def rate_used(tx, state):
     return -tx.step(ONE, 0 * ONE, state)[0]
 
@@ -56,12 +60,12 @@ def test_from_a_whole_checkpoint(tx, restore):
 
 def test_two_runs_in_one_checkpoint_are_not_guessed_between():
     tx = optx.adam(0.1)
-    with pytest.warns(UserWarning, match="starts afresh"):
+    with pytest.raises(ValueError, match="starts afresh"):
         moved({"generator": after(tx, 2), "critic": after(tx, 3)}, tx)
 
 
-def test_parameters_passed_for_a_state_draw_a_warning():
-    with pytest.warns(UserWarning, match="Nothing in the old state fits 'sgd'"):
+def test_parameters_passed_for_a_state_are_refused():
+    with pytest.raises(ValueError, match="Nothing in the old state fits 'sgd'"):
         moved(random_tree(), optx.sgd(RAMP))
 
 
@@ -97,44 +101,67 @@ def test_setting_the_injected_rate_releases_the_only_rules_pin():
     assert rate_used(tx, optx.set_learning_rate(state, 0.5)) == 0.5
 
 
-def test_a_rate_that_cannot_be_passed_on_draws_a_warning():
+def test_a_rate_that_cannot_be_passed_on_is_refused_or_named():
     assigned = after(INJECTED(0.4), 2)
     assigned.hyperparams["learning_rate"] = 0.25
     halved = optx.inject_hyperparams(lambda learning_rate: optx.sgd(learning_rate / 2))(0.8)
     groups = optx.partition({"a": optx.sgd(0.4), "b": optx.sgd(0.4)}, "a")
-    for old in (
-        assigned,
+    with pytest.raises(ValueError, match=r"rate of 0\.25 .*set_learning_rate"):
+        moved(assigned, optx.sgd(0.4))
+    for old in (  # these pins go with the link that held them
         optx.set_learning_rate(after(halved, 2), 0.25),
         optx.set_learning_rate(after(groups, 2), 0.25, "a"),
     ):
-        with pytest.warns(UserWarning, match="rate of 0.25 .*set_learning_rate"):
-            moved(old, optx.sgd(0.4))
-    with pytest.warns(UserWarning, match="keeps its pinned rate"):
+        assert "rate of 0.25 that was pinned" in notes(old, optx.sgd(0.4))
+    with pytest.raises(ValueError, match="keeps its pinned rate"):
         moved(optx.set_learning_rate(after(optx.sgd(0.4), 2), 0.25), halved)
 
 
-@pytest.mark.parametrize(
-    ("before", "tx", "doubt"),
-    [
-        (optx.sgd(RAMP), optx.adam(RAMP), "'adam' starts from step 0"),
-        (optx.adam(RAMP), optx.adam(RAMP, amsgrad=True), "'adam' starts afresh"),
-        (optx.sgd(RAMP, 0.9), optx.sgd(RAMP), "takes what 'sgd' held"),
-        (optx.adam(RAMP, amsgrad=True), optx.adam(RAMP), "takes 'adam/slots/nu_max/b'"),
-        (optx.lookahead(momentum=0.5), optx.lookahead(), "takes 'lookahead/velocity/b'"),
-        (optx.ema(), optx.chain(average=optx.ema()), "'average' starts afresh"),
-        (optx.accumulate(optx.sgd(RAMP), 2), optx.sgd(RAMP), "open window"),
-        (
-            optx.chain(counting_link(), optx.sgd(RAMP)),
-            optx.sgd(RAMP),
-            "Nothing in the new state takes",
-        ),
-    ],
-    ids=["rule", "new slot", "no slot", "fewer slots", "velocity", "renamed", "window", "foreign"],
-)
-def test_what_is_lost_is_named(before, tx, doubt):
+LOSSES = {
+    "same slots": (optx.adam(RAMP), optx.adamw(RAMP), "'adamw' starts afresh"),
+    "new slot": (optx.adam(RAMP), optx.adam(RAMP, amsgrad=True), "'adam' starts afresh"),
+    "fewer slots": (optx.adam(RAMP, amsgrad=True), optx.adam(RAMP), "takes 'adam/slots/nu_max/b'"),
+    "velocity": (optx.lookahead(momentum=0.5), optx.lookahead(), "takes 'lookahead/velocity/b'"),
+    "renamed average": (optx.ema(), optx.chain(average=optx.ema()), "'average' starts afresh"),
+    "renamed rule": (optx.adam(RAMP), optx.chain(fit=optx.adam(RAMP)), "'fit' starts afresh"),
+    "renamed rate": (optx.sgd(RAMP), optx.chain(fit=optx.sgd(RAMP)), "'fit' starts from step 0"),
+    "renamed clip": (optx.clip(1.0), optx.chain(cap=optx.clip(1.0)), "'cap' starts from step 0"),
+}
+
+
+@pytest.mark.parametrize(("before", "tx", "doubt"), LOSSES.values(), ids=LOSSES)
+def test_a_loss_in_a_link_that_is_still_there_is_refused(before, tx, doubt):
     params, old = train(before, random_tree(), gradients(3))
-    with pytest.warns(UserWarning, match=doubt):
+    with pytest.raises(ValueError, match=f"{doubt}.*strict=False"):
         moved(old, tx, params)
+    assert doubt in notes(old, tx, params, strict=False)
+
+
+REMOVALS = {
+    "no slot": (optx.sgd(RAMP, 0.9), optx.sgd(RAMP), "takes what 'sgd' held"),
+    "rule": (optx.sgd(RAMP), optx.adam(RAMP), "takes what 'sgd' held"),
+    "moments": (optx.adam(RAMP), optx.lion(RAMP), "takes what 'adam' held"),
+    "window": (optx.accumulate(optx.sgd(RAMP), 2), optx.sgd(RAMP), "open window"),
+    "foreign": (
+        optx.chain(counting_link(), optx.sgd(RAMP)),
+        optx.sgd(RAMP),
+        "Nothing in the new state takes",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "tx", "note"), REMOVALS.values(), ids=REMOVALS)
+def test_what_a_removed_link_held_is_named(before, tx, note):
+    params, old = train(before, random_tree(), gradients(3))
+    assert note in notes(old, tx, params)
+
+
+@pytest.mark.parametrize("tx", [optx.ademamix(0.1), optx.sgd(0.1), optx.clip(1.0)], ids=repr)
+def test_a_link_with_no_memory_gives_way_to_an_unrelated_one(tx):
+    params, old = train(optx.adaptive_grad_clip(0.1), random_tree(), gradients(3))
+    state, report = optx.carry_over(old, tx.init(params))
+    assert_same_bits(state, tx.init(params))
+    assert "adaptive_grad_clip/steps" in report.dropped
 
 
 def test_a_leaf_takes_its_rate_and_its_average_into_a_new_group():
@@ -152,7 +179,7 @@ def test_a_new_layer_under_an_old_average():
     tx, zero = optx.chain(optx.sgd(1.0), optx.ema(0.999, debias=True)), 0 * ONE
     old = repeat(tx, {"old": ONE}, {"old": zero}, 5000)[1]
     params = {"old": ONE, "new": zero}
-    with pytest.warns(UserWarning, match="not 'new'.*its own ema"):
+    with pytest.raises(ValueError, match=r"not 'new'.*its own ema"):
         moved(old, tx, params)
 
     tx = optx.partition({"a": tx, "b": tx}, {"old": "a", "new": "b"})
@@ -177,10 +204,10 @@ def test_moments_are_converted_to_8_bits_and_back(is_stacked):
         assert_close(*steps, 0.3, 0.02)
 
 
-def test_plain_tuples_are_kept_by_name_and_otherwise_draw_a_warning():
+def test_plain_tuples_are_kept_by_name_and_otherwise_refused():
     links, params = {"a": counting_link(), "b": counting_link()}, random_tree()
     unnamed, named = optax.chain(*links.values()), optax.named_chain(*links.items())
-    with pytest.warns(UserWarning, match="starts afresh.*named_chain"):
+    with pytest.raises(ValueError, match=r"starts afresh.*named_chain"):
         moved(unnamed.update(params, unnamed.init(params))[1], optx.chain(**links), params)
     old = named.update(params, named.init(params))[1]
     assert_same_bits(moved(old, optx.chain(**links), params), dict(old))
@@ -198,7 +225,7 @@ def test_plain_tuples_are_kept_by_name_and_otherwise_draw_a_warning():
 def test_weights_of_a_leaf_that_was_frozen_since(keeper):
     before, tx = (optx.chain(optx.freeze({"w": False, "b": x}), keeper) for x in (False, True))
     params, old = train(before, random_tree(), gradients(3))
-    with pytest.warns(UserWarning, match="'b', which has been frozen.*carry_over"):
+    with pytest.raises(ValueError, match=r"'b', which has been frozen.*carry_over"):
         jax.eval_shape(tx.step, params, params, old)
     params, state = train(tx, params, gradients(3), state=moved(old, tx, params))
     assert_same_bits(optx.eval_params(state, params)["b"], params["b"])
@@ -220,7 +247,7 @@ def test_a_resized_run_is_one_whose_other_rows_had_no_gradient(tx, rows):
     old = train(tx, start[:24], list(grads[:, :24]))[1]
     params, expected = train(tx, start[:rows], list(grads[:, :rows]))
     assert_close(moved(old, tx, params, resize=True), expected)
-    with pytest.warns(UserWarning, match="resize=True"):
+    with pytest.raises(ValueError, match="resize=True"):
         moved(old, tx, params)
 
 
@@ -238,6 +265,7 @@ def test_resizing_8_bit_moments_onto_a_mesh(axis_type):
 def test_a_basis_is_not_cut():
     tx, params = optx.soap(0.1), random_tree(shapes={"w": (4, 3)})
     old = tx.step(params, params, tx.init(params))[1]
-    with pytest.warns(UserWarning, match="starts afresh for 'w'"):
-        state = moved(old, tx, {"w": params["w"][:3]}, resize=True)
+    with pytest.raises(ValueError, match="starts afresh for 'w'"):
+        moved(old, tx, {"w": params["w"][:3]}, resize=True)
+    state = moved(old, tx, {"w": params["w"][:3]}, resize=True, strict=False)
     assert not state["soap"].slots["mu"]["w"].any()

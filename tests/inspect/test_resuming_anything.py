@@ -1,7 +1,6 @@
-"""Between any two chains, `carry_over` keeps the rates, moments and averages, or it warns."""
+"""Between any two chains, `carry_over` keeps the rates, moments and averages, or it says so."""
 
 import functools
-import warnings
 
 import jax
 import numpy as np
@@ -29,12 +28,9 @@ WRAPPERS = {
 
 
 def carried(old, tx, params):
-    """The state, and whether there was a warning."""
-    fresh = tx.init(params)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        state, _ = optx.carry_over(old, fresh)
-    return state, any("carry_over" in str(warning.message) for warning in caught)
+    """The state, and the notes on what it lost."""
+    state, report = optx.carry_over(old, tx.init(params), strict=False)
+    return state, report.notes
 
 
 def records(state, field):
@@ -87,9 +83,9 @@ def test_between_two_entries_of_the_catalogue(seed):
     rng, quiet = np.random.default_rng(seed), 0
     names = rng.permutation(sorted(ALL))[:14]
     for before, after in rng.choice(names, (60, 2)):
-        state, has_warned = carried(made_up(before), ALL[after](RATE), random_tree())
-        assert before != after or not has_warned
-        if not has_warned:
+        state, notes = carried(made_up(before), ALL[after](RATE), random_tree())
+        assert before != after or not notes
+        if not notes:
             assert_goes_on(made_up(before), state)
             quiet += 1
     assert quiet
@@ -105,11 +101,11 @@ def wrapped_versions(tx):
 
 def assert_wrapping_goes_on(tx, params, old):
     for name, wrapped in wrapped_versions(tx):
-        there, has_warned = carried(old, wrapped, params)
-        assert not has_warned, name
+        there, notes = carried(old, wrapped, params)
+        assert not notes, name
         np.testing.assert_equal(memory(there), memory(old))
-        back, has_warned = carried(there, tx, params)
-        assert not has_warned, name
+        back, notes = carried(there, tx, params)
+        assert not notes, name
         np.testing.assert_equal(*(jax.tree.leaves(jax.device_get(x)) for x in (back, old)))
 
 
@@ -130,8 +126,8 @@ def test_wrapping_and_unwrapping_a_random_nesting(seed):
 
 
 @pytest.mark.parametrize("change", [{"watch": "both"}, {"window": 64}])
-def test_a_lost_history_of_spikes_is_loud(change):
+def test_a_lost_history_of_spikes_is_refused(change):
     params = random_tree()
     old, new = (optx.skip_spikes(optx.sgd(0.1), **keywords) for keywords in ({}, change))
-    with pytest.warns(UserWarning, match="no history"):
+    with pytest.raises(ValueError, match="no history"):
         optx.carry_over(train(old, params, [params])[1], new.init(params))

@@ -56,9 +56,9 @@ def test_a_name_picks_the_schedules():
         assert_close(rates_used(tx, state, params), list(0.4 * np.eye(3)[expected]))
 
 
-def test_a_schedule_that_other_links_share_stays_with_a_warning():
+def test_a_schedule_that_other_links_share_is_not_moved_for_one_of_them():
     tx = optx.inject_hyperparams(lambda x: optx.chain(optx.sgd(x), optx.ema()))(RAMP)
-    with pytest.warns(UserWarning, match="name='inject_hyperparams'"):
+    with pytest.raises(ValueError, match="name='inject_hyperparams'"):
         optx.set_step(tx.init(ONE), 40, "sgd")
 
 

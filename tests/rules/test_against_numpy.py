@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, gradients, random_tree, train
+from tests.helpers import VIEWS, assert_close, gradients, random_tree, through_update, train
 
 STEPS, SHAPE = 12, (5, 4)
 pytestmark = pytest.mark.usefixtures("x64")
@@ -17,10 +17,10 @@ def rate(step):
     return 0.1 / (1 + step.astype(float) if hasattr(step, "astype") else 1 + step)
 
 
-def check(tx, reference, shape=SHAPE, dtype=np.float64, rtol=1e-9):
+def check(tx, reference, shape=SHAPE, dtype=np.float64, rtol=1e-9, views=VIEWS):
     params, grads = random_tree(0, dtype, shape), gradients(STEPS, dtype, shape)
     expected = reference(np.array(params), [np.array(g) for g in grads])
-    for view in VIEWS:
+    for view in views:
         assert_close(train(tx, params, grads, view)[0], expected, rtol, rtol)
 
 
@@ -100,7 +100,9 @@ def test_no_learning_rate_leaves_the_direction_unscaled_and_its_sign_unflipped()
         return p
 
     tx = optx.adamw(None, weight_decay=0.1)
-    check(tx, reference)
+    check(tx, reference, views=[through_update])
+    with pytest.raises(ValueError, match="learning_rate"):
+        tx.step(1.0, 0.0, tx.init(0.0))
     assert "adamw/learning_rate" not in optx.metrics(tx.init(0.0))
 
 

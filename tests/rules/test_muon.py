@@ -1,7 +1,5 @@
 """Muon's iteration and options, against float64 NumPy written from their papers."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -177,13 +175,12 @@ def test_each_platform_iterates_in_its_own_dtype(platform, dtype):
 SCANNED = {"kernel": (3, 4, 8), "bias": (3, 8)}
 
 
-def test_scanned_layers_get_a_warning_whose_advice_is_right():
+def test_scanned_layers_get_an_error_whose_advice_is_right():
     params, grads = random_tree(shapes=SCANNED), gradients(2, shapes=SCANNED)
-    with pytest.warns(UserWarning, match="'kernel': 'stacked'.*default='adamw'"):
+    with pytest.raises(ValueError, match=r"'kernel': 'stacked'.*default='adamw'"):
         optx.muon(0.1).init(params)
     routes = optx.by_path({"kernel": "stacked"}, default="adamw")
-    with warnings.catch_warnings(action="error"):
-        scanned = train(optx.muon(0.1, muon_weight_dimension_numbers=routes), params, grads)[0]
+    scanned = train(optx.muon(0.1, muon_weight_dimension_numbers=routes), params, grads)[0]
 
     def unstacked(tree):
         return jax.tree.map(lambda x: list(np.array(x)), tree)
@@ -200,9 +197,8 @@ def test_scanned_layers_get_a_warning_whose_advice_is_right():
     ],
     ids=["convolution", "attention"],
 )
-def test_other_models_get_no_warning(shapes):
-    with warnings.catch_warnings(action="error"):
-        assert jax.eval_shape(optx.muon(0.1).init, random_tree(shapes=shapes))
+def test_other_models_are_not_taken_for_scanned_layers(shapes):
+    assert jax.eval_shape(optx.muon(0.1).init, random_tree(shapes=shapes))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """How Muon reads a leaf as matrices: its axes, its blocks, and what it says about them."""
 
 import pickle
-import warnings
 
 import equinox as eqx
 import jax
@@ -32,23 +31,21 @@ def normuon(grads, beta, neuron_decay):
     return moved
 
 
-def test_an_equinox_layer_gets_a_warning_whose_advice_is_right():
+def first_update(tx, params):
+    return jax.jit(lambda x: tx.update(x, tx.init(x), x)[0])(params)
+
+
+def test_an_equinox_layer_is_read_with_its_outputs_first():
     layer = eqx.nn.Linear(8, 32, key=KEY)
-    with pytest.warns(UserWarning, match=r"'weight': optx.MatrixAxes\(inputs=-1, outputs=0\)"):
-        optx.muon(0.1).init(layer)
-    tx = routed(optx.by_path({"weight": optx.MatrixAxes(inputs=-1, outputs=0)}, default="adamw"))
-    with warnings.catch_warnings(action="error"):
-        updates, _ = jax.jit(lambda x: tx.update(x, tx.init(x), x))(layer)
-    assert_close(updates.weight, -0.1 * 2 * through_svd(layer.weight), 1e-3, 1e-5)
+    updates = first_update(optx.muon(0.1), layer)
+    assert_close(updates.weight, -0.1 * 2 * through_svd(np.array(layer.weight)), 1e-3, 1e-5)
 
 
 OUTPUTS_FIRST = {
     "no-bias": lambda: (eqx.nn.Linear(8, 32, use_bias=False, key=KEY), optx.muon(0.1)),
     "nested": lambda: ({"net": eqx.nn.MLP(4, 2, 8, 1, key=KEY)}, optx.muon(0.1)),
-    "square": lambda: (eqx.nn.Linear(8, 8, key=KEY), optx.muon(0.1, normalize_neurons=True)),
     "convolution": lambda: (eqx.nn.Conv2d(3, 8, 3, use_bias=False, key=KEY), routed("muon")),
     "cell": lambda: (eqx.nn.GRUCell(4, 8, key=KEY), optx.muon(0.1)),
-    "torch": lambda: ({"weight": jnp.ones((32, 8)), "bias": jnp.ones(32)}, optx.muon(0.1)),
     "wrapped": lambda: (
         eqx.nn.Linear(8, 32, key=KEY),
         optx.skip_nonfinite(optx.partition({"all": optx.muon(0.1)}, lambda _: "all")),
@@ -57,17 +54,39 @@ OUTPUTS_FIRST = {
 
 
 @pytest.mark.parametrize("case", OUTPUTS_FIRST)
-def test_other_weights_with_outputs_first_get_the_warning(case):
+def test_so_are_the_other_weights_of_equinox(case):
     model, tx = OUTPUTS_FIRST[case]()
-    with pytest.warns(UserWarning, match="outputs before its inputs"):
-        jax.eval_shape(tx.init, eqx.filter(model, eqx.is_array))
+    params = eqx.filter(model, eqx.is_array)
+    leaves = jax.tree.leaves(params)
+    routes = [
+        optx.MatrixAxes(tuple(range(1, x.ndim)), 0) if x.ndim > 1 else "adamw" for x in leaves
+    ]
+    expected = first_update(routed(routes), leaves)
+    assert_close(jax.tree.leaves(first_update(tx, params)), expected, 1e-3, 1e-5)
 
 
-def test_there_is_no_warning_where_the_step_is_right():
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(optx.muon(0.1).init, eqx.nn.Linear(8, 8, key=KEY))
-        jax.eval_shape(optx.muon(0.1, consistent_rms=0.2).init, eqx.nn.Linear(8, 32, key=KEY))
-        jax.eval_shape(optx.muon(0.1).init, {"weight": jnp.ones((8, 32)), "bias": jnp.ones(32)})
+def test_normalizing_the_neurons_of_an_equinox_layer_needs_its_axes():
+    layer = eqx.nn.Linear(8, 8, use_bias=False, key=KEY)
+    with pytest.raises(ValueError, match=r"outputs first.*MatrixAxes\(inputs=1, outputs=0\)"):
+        optx.muon(0.1, normalize_neurons=True).init(layer)
+    tx = routed(optx.MatrixAxes(inputs=1, outputs=0), normalize_neurons=True)
+    lengths = np.linalg.norm(first_update(tx, layer).weight, axis=1)
+    assert_close(lengths, np.full(8, lengths.mean()), 1e-3)
+
+
+def test_a_weight_like_torchs_gets_an_error_whose_advice_is_right():
+    params = random_tree(shapes={"weight": (32, 8), "bias": (32,)})
+    with pytest.raises(ValueError, match=r"'weight': optx.MatrixAxes\(inputs=-1, outputs=0\)"):
+        optx.muon(0.1).init(params)
+    tx = routed(optx.by_path({"weight": optx.MatrixAxes(inputs=-1, outputs=0)}, default="adamw"))
+    updates = first_update(tx, params)
+    assert_close(updates["weight"], -0.1 * 2 * through_svd(np.array(params["weight"])), 1e-3, 1e-5)
+
+
+def test_there_is_no_error_where_the_step_is_right():
+    for shape, outputs, rms in [((8, 8), 8, None), ((32, 8), 32, 0.2), ((8, 32), 32, None)]:
+        params = {"weight": jnp.ones(shape), "bias": jnp.ones(outputs)}
+        assert jax.eval_shape(optx.muon(0.1, consistent_rms=rms).init, params)
 
 
 @pytest.mark.usefixtures("x64")
@@ -148,6 +167,6 @@ def test_axes_that_do_not_fit_are_refused(arguments, message):
         routed(optx.MatrixAxes(*arguments)).init(jnp.ones((4, 4)))
 
 
-def test_a_neuron_decay_that_would_do_nothing_is_loud():
-    with pytest.warns(UserWarning, match="normalize_neurons=True"):
+def test_a_neuron_decay_that_would_do_nothing_is_refused():
+    with pytest.raises(ValueError, match="normalize_neurons=True"):
         optx.muon(0.1, neuron_decay=0.9)

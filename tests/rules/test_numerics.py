@@ -33,7 +33,14 @@ def test_global_norm(unit):
     np.testing.assert_allclose(optx.global_norm(tree), 5 * unit, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("limit", "result"), [(0.0, 0.0), (np.inf, 3.0)])
+def test_a_clip_at_zero_is_refused():
+    with pytest.raises(ValueError, match="max_norm"):
+        optx.clip_by_global_norm(0.0)
+
+
+@pytest.mark.parametrize(
+    ("limit", "result"), [(optx.constant_schedule(0.0), 0.0), (np.inf, 3.0)], ids=["zero", "inf"]
+)
 def test_clipping_at_the_ends_of_its_range(limit, result):
     tx = optx.clip_by_global_norm(limit)
     assert tx.update(3.0, tx.init(0.0))[0] == result

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -71,15 +70,15 @@ class descent(optx.Rule):
         return -h.learning_rate * g
 
 
-def test_an_argument_that_hides_the_step_count_is_loud():
+def test_an_argument_that_hides_the_step_count_is_refused():
     class tempered(descent):
         t: float = 2.0
 
-    with pytest.warns(UserWarning, match="'t' replaces the step count.*Rename"):
+    with pytest.raises(TypeError, match=r"'t' replaces the step count.*Rename"):
         tempered(0.1)
 
 
-def test_a_refresh_that_never_runs_is_loud():
+def test_a_refresh_that_never_runs_is_refused():
     class forgetful(descent):
         @staticmethod
         def refresh_slots(slots, h):
@@ -89,10 +88,9 @@ def test_a_refresh_that_never_runs_is_loud():
         period: int = 2
         refresh_slots_every = "period"
 
-    with pytest.warns(UserWarning, match="refresh_slots never runs. Set refresh_slots_every"):
+    with pytest.raises(TypeError, match="refresh_slots never runs. Set refresh_slots_every"):
         forgetful(0.1)
-    with warnings.catch_warnings(action="error"):
-        mended(0.1)
+    mended(0.1)
 
 
 WITHOUT_EPS = {

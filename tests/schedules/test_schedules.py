@@ -13,8 +13,7 @@ CYCLE = {"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 3, "decay_steps":
 CASES = [
     ("constant_schedule", (0.3,)),
     ("linear_schedule", (1.0, 0.1, 20, 5)),
-    ("linear_schedule", (1.0, 0.1, 0)),
-    ("polynomial_schedule", (1.0, 0.1, 2.5, 20, -3)),
+    ("polynomial_schedule", (1.0, 0.1, 2.5, 20, 3)),
     ("exponential_decay", (1.0, 7, 0.5)),
     ("exponential_decay", (1.0, 16, 0.5, 3, True)),
     ("exponential_decay", (1.0, 7, 0.5, 3, True, 0.1)),
@@ -33,7 +32,6 @@ CASES = [
     ("piecewise_interpolate_schedule", ("cosine", 1.0, {0: 3.0, 30: 0.0, 10: 2.0})),
     ("piecewise_interpolate_schedule", ("cosine", 0.5)),
     ("warmup_constant_schedule", (0.1, 1.0, 10)),
-    ("warmup_constant_schedule", (0.1, 1.0, 0)),
     ("warmup_exponential_decay_schedule", (0.1, 1.0, 10, 8, 0.5)),
     ("warmup_exponential_decay_schedule", (0.0, 1.0, 0, 8, 0.5, 3, True, 0.1)),
     ("sgdr_schedule", ([CYCLE, CYCLE | {"peak_value": 0.5, "end_value": 0.1}],)),
@@ -149,11 +147,25 @@ def test_a_narrow_step(dtype):
     np.testing.assert_allclose(run(jnp.array(120, dtype)), run(120), atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["transition_steps", "transition_begin"])
+def test_a_negative_length_or_start_is_refused(name):
+    for schedule, options in [
+        (optx.linear_schedule, {"end_value": 0.0}),
+        (optx.polynomial_schedule, {"end_value": 0.0, "power": 2.5}),
+        (optx.exponential_decay, {"decay_rate": 0.5}),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            schedule(1.0, **options, **{"transition_steps": 5, name: -3})
+
+
 def test_phases_of_no_steps_are_skipped():
     steps = np.arange(4)
     for schedule, expected in [
-        (optx.linear_schedule(1.0, 0.0, -5, -3), [1, 1, 1, 1]),
-        (optx.exponential_decay(1.0, -5, 0.5, staircase=True), [1, 1, 1, 1]),
+        (optx.linear_schedule(1.0, 0.1, 0), [0.1] * 4),
+        (optx.linear_schedule(1.0, 0.0, 0, 2), [1, 1, 0, 0]),
+        (optx.polynomial_schedule(1.0, 0.0, 2.5, 0, 2), [1, 1, 0, 0]),
+        (optx.warmup_constant_schedule(0.1, 1.0, 0), [1, 1, 1, 1]),
+        (optx.exponential_decay(1.0, 0, 0.5, staircase=True), [1, 1, 1, 1]),
         (optx.exponential_decay(1.0, 5, 0.0), [1, 1, 1, 1]),
         (optx.warmup_stable_decay_schedule(0.0, 1.0, 0, 2, 0), [1, 1, 0, 0]),
         (optx.cosine_onecycle_schedule(2, 1.0, 0.0, 2.0, 2.0), [1, 0.625, 0.25, 0.25]),
