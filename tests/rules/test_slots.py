@@ -88,7 +88,7 @@ def test_a_refresh_that_never_runs_is_refused():
         period: int = 2
         refresh_slots_every = "period"
 
-    with pytest.raises(TypeError, match="refresh_slots never runs. Set refresh_slots_every"):
+    with pytest.raises(TypeError, match=r"refresh_slots never runs\. Set refresh_slots_every"):
         forgetful(0.1)
     mended(0.1)
 
