@@ -26,7 +26,7 @@ def setups(steps, rate):
     return {
         "float32": (jnp.float32, adamw()),
         "bfloat16, Optax": (jnp.bfloat16, adamw(optax)),
-        "bfloat16, no remedy": (jnp.bfloat16, adamw()),
+        "bfloat16": (jnp.bfloat16, adamw()),
         "bfloat16, `master_weights`": (jnp.bfloat16, optx.master_weights(adamw())),
         "bfloat16, `kahan`": (jnp.bfloat16, optx.kahan(adamw())),
         "bfloat16, `stochastic_rounding`": (jnp.bfloat16, optx.stochastic_rounding(adamw())),

@@ -1,5 +1,6 @@
 """A loss and an optimizer as one training step."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,8 +11,13 @@ from jax.typing import ArrayLike
 
 from optx._config.arguments import Tree, is_staging
 from optx._core.chain import as_link
+from optx._core.link import Link
+from optx._core.order import TO_RESUME, Trait
 from optx._parts.indexing import looked_up
 from optx._parts.rows import checked_indices
+from optx._trees.layout import Layout
+from optx._trees.leaves import is_array, mask_leaves, present
+from optx._trees.paths import show
 
 
 def make_step(
@@ -53,6 +59,8 @@ def make_step(
 
     def step(params: Tree, state: Tree, *args: Tree, **extra: object) -> tuple[Tree, Tree, Tree]:
         link._check_order(_ORDER, state, params=params)
+        _check_loss_scale(link, params)
+        extra = {"conjugate": True, **extra}
         gradient = Gradient(lambda params: loss(params, *args), has_aux, link, params, state)
         if gradient.stacks and is_staging():
             layered = LayeredStep(gradient, link, params, state, extra)
@@ -62,6 +70,18 @@ def make_step(
         return *link.step(gradient.as_tree(grads), params, state, **extra), gradient.value(outputs)
 
     return step
+
+
+def _check_loss_scale(tx: Link, params: Tree) -> None:
+    layout = Layout(params)
+    arrays = mask_leaves(layout.leaves, map(is_array, layout.leaves))
+    halves = mask_leaves(arrays, (x is not None and x.dtype == jnp.float16 for x in arrays))
+    if any(present(halves)) and not tx._sequential.having(Trait.UNSCALES):
+        for path in itertools.compress(layout.paths, present(tx._unfrozen(layout, halves))):
+            raise ValueError(
+                f"make_step: {show(path)} is float16, in which small gradients become zero. Wrap "
+                "the optimizer in optx.loss_scale, or use bfloat16." + TO_RESUME
+            )
 
 
 _ORDER = "the step takes (params, state, *args) and returns (params, state, value)"

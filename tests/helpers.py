@@ -4,6 +4,8 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 import optx
+from optx._core.chain import Transparent
+from optx._core.shards import declared_by
 
 SHAPES = {"w": (4, 4), "b": (4,)}
 # For `Lowered.compile`, in a test that inspects fusions: it undoes the one flag that changes them.
@@ -43,7 +45,7 @@ def _is_plain(x):
 
 
 def through_step(tx, grads, params, state):
-    return tx.step(grads, params, state, value=1.0)
+    return tx.step(grads, params, state, value=1.0, conjugate=False)
 
 
 def through_update(tx, grads, params, state):
@@ -65,6 +67,17 @@ def train(tx, params, grads, view=through_step, state=None):
 def repeat(tx, params, grads, steps, view=through_step):
     """Parameters and state after `steps` steps on the same gradients."""
     return jax.lax.fori_loop(0, steps, lambda _, c: view(tx, grads, *c), (params, tx.init(params)))
+
+
+def started(tx, params):
+    """The state after one step with no gradient, which fixes where an average starts."""
+    return tx.step(jax.tree.map(jnp.zeros_like, params), params, tx.init(params))[1]
+
+
+class apart(Transparent):
+    """`inner`, as if a link had said `axis_name=()`: each device holds a run of its own."""
+
+    _extensions = declared_by(())
 
 
 def mixed(seed=0):

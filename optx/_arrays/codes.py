@@ -8,7 +8,7 @@ a factor of 2**16 and squares (uint8) 2**32, so a moment and its square run out 
 
 Below the lowest rung, a signed value becomes zero and a square goes up to that rung. Either way a
 step gets smaller. Rounding at random there would divide noise by a tiny, exact denominator. The
-exception is a slow average, which `onto_ladder` helps over that gap.
+exception is an average that is heading above it, which `onto_ladder` helps over that gap.
 """
 
 import jax.numpy as jnp

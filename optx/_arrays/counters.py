@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays.dtypes import cast
-from optx._config.arguments import Scheduled
+from optx._config.arguments import Scheduled, check_schedule
 
 LAST_COUNT = 2**31 - 1
 # A schedule sees no count above this, so that its own `step + 1` cannot overflow.
@@ -40,7 +40,7 @@ def next_age(age: Array, period: Array | int) -> Array:
 def at_step(label: str, value: Scheduled, steps: Array, dtype: DTypeLike) -> Any:
     """A hyperparameter's value now. Python numbers stay as they are, in double precision."""
     if callable(value):
-        result = value(jnp.minimum(steps, LAST_SCHEDULED))
+        result = check_schedule(label, value)(jnp.minimum(steps, LAST_SCHEDULED))
         if isinstance(result, str) or result is None or jnp.shape(result) != ():
             raise ValueError(f"{label} is a schedule that must return a scalar, got {result!r}.")
         return cast(jnp.asarray(result, dtype), dtype)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from optx._arrays.backends.dispatch import joint_norm
 from optx._arrays.dtypes import cast, scalar_dtype, standard_promotion, widen
 from optx._arrays.host import on_device
-from optx._arrays.sharding import cast_like, split_axes, sum_over_shards
+from optx._arrays.sharding import axis_names, cast_like, split_axes, sum_over_shards
 from optx._arrays.squares import Norm, from_three_scales, one_pass_norm, to_three_scales
 from optx._config.arguments import AxisName, Tree
 from optx._trees.leaves import Leaves, is_trainable
@@ -46,7 +46,7 @@ def norms_by_layer(stacks: Leaves, like: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _norm(arrays: list[Array], axis_name: AxisName, method: _Method) -> Norm:
-    if axis_name is None or not arrays:
+    if not axis_names(axis_name) or not arrays:
         return method(arrays)
     by_axes, dtype = collections.defaultdict(list), scalar_dtype(arrays)
     for x in arrays:

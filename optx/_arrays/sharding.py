@@ -71,7 +71,9 @@ def keep_meshes(new: Tree, old: Tree, leaves: Leaves) -> Tree:
     def retype(x: Array, template: Tree) -> Array:
         if not (is_traced(x) and is_traced(template)) or x.shape != template.shape:
             return x
-        return x if mesh(x) == mesh(template) else jnp.where(False, template.astype(x.dtype), x)
+        for _ in range(2):  # from another mesh to none, and from none to this one
+            x = x if mesh(x) == mesh(template) else jnp.where(False, template.astype(x.dtype), x)
+        return x
 
     meshes = {mesh(x) for x in leaves if is_traced(x)}
     if sum(not m.empty for m in meshes) < 2:

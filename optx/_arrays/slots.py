@@ -23,7 +23,6 @@ from optx._trees.paths import is_none
 Stored: TypeAlias = dict[str, Array]
 SCALE_SUFFIX = "_scale"
 _KEY_STRIDE = 0x6A09E667  # between the keys of one leaf's slots; any large odd number
-# Up to this decay, a moment's steps are large enough to leave zero unaided in 8 bits.
 _FAST_DECAY = 0.98
 
 
@@ -100,10 +99,17 @@ class Slots:
     _key: Array | None  # None when every slot is wide
     # Under a guard, whether the step counts. An overflow is then stored as a finite value.
     _gate: Array | None
+    _t: Array | float  # the step, from 1
 
-    def __init__(self, stored: Stored, key: Array | None = None, gate: Array | None = None) -> None:
+    def __init__(
+        self,
+        stored: Stored,
+        key: Array | None = None,
+        gate: Array | None = None,
+        t: Array | float = 1,
+    ) -> None:
         values = {name: decode(name, stored) for name in slot_names(stored)}
-        vars(self).update(_stored=dict(stored), _values=values, _key=key, _gate=gate)
+        vars(self).update(_stored=dict(stored), _values=values, _key=key, _gate=gate, _t=t)
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -149,11 +155,13 @@ class Slots:
         scale = codes.moving_scale(self._stored[name + SCALE_SUFFIX], peak, decay, weight, key)
         scale = self._held(name + SCALE_SUFFIX, scale)  # first, so that all read one scale
         newest, lowest = cast(weight * x, value.dtype), codes.lowest_value(scale, dtype)
-        kept, is_slow = value, decay > _FAST_DECAY
-        if dtype == jnp.int8 and is_slow is not False:
+        kept = value
+        if dtype == jnp.int8:
             # Each step may be under the lowest rung though the average is heading far above it.
             is_heading_up = abs(newest) >= (1 - decay) * cast(lowest, value.dtype)
-            kept = codes.onto_ladder(value, lowest, is_slow & is_heading_up, key)
+            # A fast one first lets its bias correction fade, which would magnify that rung.
+            may_rise = (decay > _FAST_DECAY) | (self._t * (1 - decay) >= 1)
+            kept = codes.onto_ladder(value, lowest, is_heading_up & may_rise, key)
         new, self._stored[name + SCALE_SUFFIX] = (
             {name: codes.quantize(kept, scale, dtype, key)},
             scale,

@@ -11,15 +11,25 @@ from optx._compile.cuts import Cuts, Part, Section, cuttable, unless_differentia
 from optx._compile.jaxprs import Traced, bind, compute, has_side_effects, scopes_of, variables
 from optx._config.arguments import Tree
 from optx._core.flow import Flow, RunStep
+from optx._core.rule.rule import LeafRule
+from optx._core.rule.state import RuleState
+from optx._core.shards import WholeModels
 from optx._matrix.rule import ByLayer
 from optx._parts.indexing import gathered, scattered
 from optx._parts.rows import NamedRows, per_row, with_masks
 from optx._trees.leaves import Leaves
 
 
-def is_row_wise(function: Callable[[Array], Tree], grad: Array) -> bool:
-    """Whether no row of the results depends on another of `grad`, but for 8-bit scales."""
-    program = cuttable(Traced(function, [grad]).jaxpr, [])
+def steps_by_row(rule: LeafRule, flow: Flow, state: RuleState, leaf: int) -> bool:
+    """Whether no row of a leaf's step depends on another's gradient, but for 8-bit scales."""
+
+    def run(grad: Array) -> Tree:
+        updates = [grad if i == leaf else None for i in range(len(flow.updates))]
+        extensions = (ByLayer(), WholeModels(()))
+        end, new = rule._run(flow.replace(updates=updates, extensions=extensions), state)
+        return end.updates, new
+
+    program = cuttable(Traced(run, [flow.updates[leaf]]).jaxpr, [])
     return not Cuts(program, {program.inputs[-1]: 0}, ["reduce_max"]).obstacles
 
 

@@ -64,6 +64,11 @@ def check_broadcasts(value: object, shape: tuple[int, ...]) -> None:
 def check_schedule(label: str, value: object) -> Schedule:
     if isinstance(value, type):
         raise TypeError(f"{label} got {value.__name__} itself. Call it: {value.__name__}(...).")
+    if getattr(value, "_is_by_leaf", False):
+        raise TypeError(
+            f"{label} is the same for all leaves, so it cannot be a by_path. To decay only some, "
+            "pass a mask. For other values, use partition, or scale(by_path(...)) for the rate."
+        )
     if not callable(value):
         raise TypeError(
             f"{label} must be a function of the step, got {value!r}. "
@@ -84,7 +89,8 @@ class Within:
             return check_schedule(label, value)
         number = _scalar(label, value)
         if not is_traced(number) and not self._holds(number):
-            raise ValueError(f"{label} must be in {self.interval}, got {number!r}.")
+            hint = " For no limit, pass float('inf')." * (self.interval == "(0, inf]")
+            raise ValueError(f"{label} must be in {self.interval}, got {number!r}.{hint}")
         # A JAX array stays one, so that a new value is not a new program.
         return value if isinstance(value, jax.Array) else number
 
@@ -184,7 +190,7 @@ Rate = Annotated[Scheduled, check_rate]
 LearningRate = Annotated[Scheduled | None, check_learning_rate]
 Decay = Annotated[Scheduled, Within("[0, 1)", schedules=True)]
 Fraction = Annotated[Scheduled, Within("[0, 1]", schedules=True)]
-Bound = Annotated[Scheduled, Within("[0, inf]", schedules=True)]
+Bound = Annotated[Scheduled, Within("(0, inf]", schedules=True)]
 Real = Annotated[Scalar, Within("(-inf, inf)")]
 NonNegative = Annotated[Scalar, Within("[0, inf)")]
 Positive = Annotated[Scalar, Within("(0, inf)")]

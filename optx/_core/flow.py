@@ -213,14 +213,16 @@ class Flow:
         return combine(self.updates, moves)
 
     def moved_to(self, targets: Leaves) -> "Flow":
-        """The flow that takes some parameters to `targets`; under `step`, exactly there."""
-        results = (
-            map_leaves(cast_like, targets, self.params) if self.returns_params else self.results
-        )
+        """The flow that takes some parameters to `targets`; under `step`, exactly there.
+
+        A target that is wider than its parameter is rounded with the other results.
+        """
         moved = self.replace(updates=map_leaves(difference, targets, self.params))
-        return self.joined(
-            moved.replace(results=results) if self.returns_params else moved, present(targets)
-        )
+        if self.returns_params:
+            fits = map_leaves(lambda x, p: is_narrow(x) or not is_narrow(p), targets, self.params)
+            results = map_leaves(cast_like, mask_leaves(targets, fits), self.params)
+            moved = moved.replace(results=results)
+        return self.joined(moved, present(targets))
 
     def stored(self, tree: Tree, link: str, needed: list[bool]) -> Leaves:
         """The leaves of a parameter-shaped part of a link's state, checked against this flow."""

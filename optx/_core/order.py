@@ -1,8 +1,10 @@
 """What a link declares about itself, and so which links may follow it or go inside it."""
 
 import enum
-import warnings
 from typing import NamedTuple, TypeAlias
+
+# Ends an error whose remedy changes the state's structure.
+TO_RESUME = " To resume a run, pass its state through optx.carry_over(state, tx.init(params))."
 
 
 class Trait(enum.Flag):
@@ -18,7 +20,17 @@ class Trait(enum.Flag):
     GUARDS = enum.auto()  # it skips steps that are not finite
     WINDOWS = enum.auto()  # it sums the gradients of several calls
     WEIGHS = enum.auto()  # it reads `weight=`, so a call may be empty
-    READS_VALUE = enum.auto()
+    DESCENDS = enum.auto()  # it may turn gradients into a step downhill
+    HAS_RATE = enum.auto()  # it surely does: it multiplies by minus a learning rate
+    NEEDS_RATE = enum.auto()  # it hands on a direction uphill, in place of a step
+    POINTS_UP = enum.auto()  # the same, but it may also be a part of something else
+    SCALES = enum.auto()  # by a positive factor
+    PASSES_OVER = enum.auto()  # it gives only some leaves to a link that descends
+    ZEROES = enum.auto()
+    DECAYS = enum.auto()  # it adds weight decay to a gradient
+    MAXIMIZES = enum.auto()
+    CUTS_RATE = enum.auto()
+    NORMALIZES = enum.auto()  # its step may not shrink with its input
     UNSCALES = enum.auto()  # it has to see the gradients before anything else does
     SYNCS = enum.auto()  # replicas do its work together, so no guard may hold it back
     ROUNDS = enum.auto()
@@ -43,6 +55,7 @@ class _Clash(NamedTuple):
     second: Trait
     message: str  # with {a} and {b} for their names
     unless: Trait = Trait.NONE  # of the second
+    unless_after: Trait = Trait.NONE  # of any link before the second
 
 
 _Table: TypeAlias = list[_Clash]
@@ -67,7 +80,7 @@ _AFTER: _Table = [
         Trait.CHANGES,
         "Changing the updates after {a}, as {b} may, parts its own copy of the weights from the "
         "parameters. Change the gradients before it, or its learning rate, which "
-        "set_learning_rate can do during a run.",
+        "set_learning_rate can do during a run. A link that only looks can go before it too.",
         unless=Trait.LAST,
     ),
     _Clash(
@@ -81,6 +94,19 @@ _AFTER: _Table = [
         Trait.UNSCALES,
         "A link before {b} would see gradients that are still scaled. Put every link inside: "
         "{b}(chain(...)).",
+    ),
+    _Clash(
+        Trait.DECAYS,
+        Trait.MAXIMIZES,
+        "{b}(maximize=True) would negate the decay of {a} too, and so grow the weights. Negate "
+        "the gradients first: chain(scale(-1.0), {a}(...), {b}(...))." + TO_RESUME,
+    ),
+    _Clash(
+        Trait.CUTS_RATE,
+        Trait.NORMALIZES,
+        "{b} after {a} could normalise its cuts away. Put it after the rule: "
+        "chain({b}(...), {a}(...)).",
+        unless_after=Trait.DESCENDS,
     ),
 ]
 
@@ -127,10 +153,8 @@ def check_inside(outer: Named, inside: list[Named]) -> None:
 
 
 def _check(table: _Table, firsts: list[Named], seconds: list[Named]) -> None:
-    for first, second, message, unless in table:
-        for a in (x for x in firsts if x.traits & first):
-            for b in (x for x in seconds if x.traits & second and not x.traits & unless):
-                if first is Trait.TRACKS and b.traits & Trait.FOREIGN:  # it may only be looking
-                    warnings.warn(message.format(a=a.name, b=b.name), stacklevel=4)
-                else:
-                    raise ValueError(message.format(a=a.name, b=b.name))
+    for first, second, message, unless, unless_after in table:
+        a = next((x for x in firsts if x.traits & first), None)
+        b = next((x for x in seconds if x.traits & second and not x.traits & unless), None)
+        if a and b and not any(x.traits & unless_after for x in firsts):
+            raise ValueError(message.format(a=a.name, b=b.name))

@@ -55,6 +55,8 @@ class Declaration:
     slots: str | None = None  # a dict of such trees
     inner: str | None = None  # a state
     groups: str | None = None  # a dict from label to state
+    copy: str | None = None  # the tree that starts as the weights; the record has `is_new()`
+    closed: bool = False  # whether only its own link may work on the arrays inside it in a step
 
     @property
     def fields(self) -> set[str | None]:

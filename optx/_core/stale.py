@@ -1,7 +1,5 @@
 """Noticing weights in a state that no longer follow their parameter."""
 
-import warnings
-
 import jax
 
 from optx._core.flow import Flow
@@ -9,8 +7,8 @@ from optx._trees.leaves import Leaves, is_array
 from optx._trees.paths import show
 
 
-def warn_if_stale(link: str, flow: Flow, weights: Leaves) -> None:
-    """Warns if a link holds `weights` for a leaf that it is no longer shown.
+def check_not_stale(link: str, flow: Flow, weights: Leaves) -> None:
+    """Refuses a link that holds `weights` for a leaf that it is no longer shown.
 
     `eval_params` has only the state to go by, so it would return them for ever.
     """
@@ -20,10 +18,8 @@ def warn_if_stale(link: str, flow: Flow, weights: Leaves) -> None:
         # A Python number gets state from `init`, but is a parameter only while it has a gradient.
         if kept is None or param is not None or not is_array(given) or jax.typeof(given).weak_type:
             continue
-        warnings.warn(
+        raise ValueError(
             f"{link} holds weights for {show(flow.layout.paths[index])}, which has been frozen or "
-            "masked out since init, so eval_params will return stale ones. After changing a mask, "
-            "use state, _ = optx.carry_over(state, tx.init(params)).",
-            stacklevel=2,
+            "masked out since init, so eval_params would return stale ones. After changing a mask, "
+            "use state, _ = optx.carry_over(state, tx.init(params))."
         )
-        return

@@ -13,7 +13,7 @@ from optx._arrays.sharding import cast_like
 from optx._config.arguments import Scalar, Tree, Within
 from optx._core.boundary import trainable
 from optx._core.records import DECLARATIONS, EvalWeights, Record, is_state
-from optx._core.rule.state import NOT_PINNED, RuleState
+from optx._core.rule.state import NOT_PINNED, RuleState, is_zeroed
 from optx._inspect.edit import edited, fetched, filled
 from optx._inspect.evaluation import rule_weights
 from optx._inspect.find import Found, exactly, find
@@ -21,7 +21,7 @@ from optx._trees.boxes import unboxed
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, combine, map_leaves
 from optx._trees.paths import Path, show
-from optx._wrappers.guards import LossScaleState
+from optx._wrappers.guards import LossScaleState, scale_in_force
 from optx._wrappers.inject import InjectState
 
 
@@ -99,7 +99,12 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
 
     def pin(record: Record, rate: Scalar) -> Record:
         like = unboxed(record.pinned_rate)
-        return record._replace(pinned_rate=filled(record.pinned_rate, rate, like))
+        record = record._replace(pinned_rate=filled(record.pinned_rate, rate, like))
+        # A record that is all zeros is taken to have been reset, and not pinned at 0.
+        field = "own_rate" if isinstance(record, InjectState) else "learning_rate"
+        last, pinned = (fetched(unboxed(getattr(record, k))) for k in (field, "pinned_rate"))
+        last = _unless_all_zero(last, pinned)
+        return record._replace(**{field: filled(getattr(record, field), last, like)})
 
     def pin_injected(inject: InjectState) -> InjectState:
         current = unboxed(inject.own_rate) if value is None else rate
@@ -110,10 +115,20 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
 
     if not isinstance(record, InjectState):
         return edited(state, {id(record): functools.partial(pin, rate=rate)})
+    if others := [key for key in record.hyperparams if key.endswith("_learning_rate")]:
+        raise ValueError(
+            f"set_learning_rate would leave {others[0]} as it is. Assign both in the "
+            "hyperparams of inject_hyperparams, or drop that wrapper, and a pin scales both."
+        )
     # A pin on the only rule inside would override this one. Among several, it is that rule's own.
     rules = [entry.record for entry in find(record.inner) if _has_rate(entry.record)]
     released = {id(x): functools.partial(pin, rate=NOT_PINNED) for x in rules if len(rules) == 1}
     return edited(state, {id(record): pin_injected, **released})
+
+
+@jax.jit
+def _unless_all_zero(rate: Array, pinned: Array) -> Array:
+    return jnp.where(is_zeroed(rate, pinned), jnp.finfo(rate.dtype).tiny, rate)
 
 
 def metrics(state: Tree) -> dict[str, Array]:
@@ -147,7 +162,9 @@ def scale_loss(loss: Any, state: Tree) -> Array:
     for entry in find(state):
         if isinstance(entry.record, LossScaleState):
             loss = widen(jnp.asarray(loss))
-            return loss * cast(fetched(unboxed(entry.record.loss_scale)), loss.dtype)
+            return loss * cast(
+                scale_in_force(fetched(unboxed(entry.record.loss_scale))), loss.dtype
+            )
     raise ValueError(
         "scale_loss(loss, state) found no loss_scale in the state. Wrap the optimizer: "
         "optx.loss_scale(tx)."

@@ -5,7 +5,6 @@ scalars, one of which is added to name the rule.
 """
 
 import functools
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +15,8 @@ from optx._arrays.slots import Slots, Stored
 from optx._core.records import EvalWeights, Rank
 from optx._core.rule.hooks import RuleHooks
 from optx._core.rule.hyper import Hyper
-from optx._core.rule.rule import LeafRule
+from optx._core.rule.rule import LeafRule, subclasses
 from optx._core.rule.state import RuleState
-
-
-def subclasses(base: type[LeafRule]) -> Iterator[type[LeafRule]]:
-    for cls in base.__subclasses__():
-        yield cls
-        yield from subclasses(cls)
 
 
 def rule_weights(state: RuleState) -> EvalWeights | None:

@@ -18,8 +18,8 @@ from jax.typing import ArrayLike
 from optx._arrays.arithmetic import square
 from optx._arrays.dtypes import widen
 from optx._config.arguments import is_traced
+from optx._core.rule.rule import subclasses
 from optx._core.rule.state import RuleState
-from optx._inspect.evaluation import subclasses
 from optx._inspect.parts import Part, Source, agreed
 from optx._rules.base import Rule
 from optx._rules.clipping import ClipState

@@ -7,10 +7,22 @@ from functools import partial
 import numpy as np
 
 from optx._inspect.from_optax import from_optax
-from optx._inspect.parts import AGE, PIN, STEPS, Matches, Part, Source, agreed, bare, known, taken
+from optx._inspect.parts import (
+    AGE,
+    PIN,
+    RATE,
+    STEPS,
+    Matches,
+    Part,
+    Source,
+    agreed,
+    bare,
+    known,
+    taken,
+)
 from optx._trees.paths import Path, show
 from optx._wrappers.ema import EmaState
-from optx._wrappers.inject import RATE, InjectState
+from optx._wrappers.inject import InjectState
 
 _PHASE, _WEIGHT = ("phase",), ("weight",)
 # The scalars that follow a leaf into a link which has found none of its own.

@@ -1,18 +1,20 @@
 """Moving a state's schedules to another step."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
 
 from optx._config.arguments import Scalar, Tree, Whole
 from optx._core.records import is_record, walk
-from optx._inspect.edit import edited, filled
+from optx._core.rule.state import RuleState
+from optx._inspect.edit import edited, fetched, filled
 from optx._inspect.find import find
 from optx._optax.states import counts_for_schedule
 from optx._trees.boxes import unboxed
+from optx._wrappers.ema import EmaState
 from optx._wrappers.inject import InjectState
+from optx._wrappers.lookahead import LookaheadMomentumState, LookaheadState
 
 
 def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
@@ -21,13 +23,12 @@ def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
     It sets the `count` that `metrics` reports, in Optax's schedules too, so the next step reads
     each schedule at `step`. A pinned rate stays pinned. Nothing recompiles.
 
-    `ema` and `lookahead` read their `start_step`, their period and a `power_decay` from the same
-    count. To leave them alone, pass the rule's name.
+    An `ema` moves only if it is named, since its count also weighs what it has averaged so far.
 
     Args:
         state: An optimizer state, inside `jit` or out, replicated or not.
         step: The number of steps that are to count as taken.
-        name: The link or group to move, with all that is inside it. By default, every link.
+        name: The link or group to move, with all that is inside it. By default, all.
 
     Examples:
         >>> tx, params = optx.sgd(optx.linear_schedule(1.0, 0.0, 100)), jnp.zeros(())
@@ -35,11 +36,14 @@ def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
         >>> print(tx.step(1.0, params, state)[0])
         -0.25
     """
-    clocks = _clocks(state, name)
+    named = [entry.record for entry in find(state) if name in (entry.name, entry.key)]
+    clocks = [
+        x for x in _clocks(state, name) if not isinstance(x, EmaState) or id(x) in map(id, named)
+    ]
     if not clocks:
         raise ValueError(
             f"set_step: no link{'' if name is None else f' under {name!r}'} counts steps. Pass the "
-            "state of a transformation that has a schedule."
+            "state of a transformation that has a schedule, or the name of an ema."
         )
     is_per_replica = jnp.ndim(step) and all(jnp.shape(step) == _count(x).shape for x in clocks)
     if not is_per_replica:
@@ -48,7 +52,7 @@ def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
 
 
 def _field(clock: Tree) -> str:
-    return "steps" if is_record(clock) else "count"
+    return next(k for k in ("steps", "gradient_step", "count") if k in clock._fields)
 
 
 def _count(clock: Tree) -> jax.Array:
@@ -58,6 +62,18 @@ def _count(clock: Tree) -> jax.Array:
 
 def _moved(clock: Tree, step: Scalar) -> Tree:
     field = _field(clock)
+    if isinstance(clock, RuleState) and clock.pinned_rate is not None:
+        like = unboxed(clock.pinned_rate)
+        scalars = jax.tree.map(fetched, unboxed(clock._replace(slots={})))
+        clock = clock._replace(
+            pinned_rate=filled(clock.pinned_rate, scalars.revived().pinned_rate, like)
+        )
+    if isinstance(clock, LookaheadState | LookaheadMomentumState):
+        phase = unboxed(clock.phase)
+        is_new = clock._replace(steps=fetched(_count(clock)), phase=fetched(phase)).is_new()
+        clock = clock._replace(
+            phase=filled(clock.phase, jnp.where(is_new, -1, fetched(phase)), phase)
+        )
     return clock._replace(**{field: filled(getattr(clock, field), step, _count(clock))})
 
 
@@ -94,9 +110,8 @@ def _clocks(state: Tree, name: str | None) -> list[Tree]:
         if chosen and all(chosen):
             clocks += _all_clocks(entry.record)
         elif any(chosen):
-            warnings.warn(
+            raise ValueError(
                 f"set_step: {name!r} is inside {entry.name!r}, whose schedules serve other links "
-                f"too, and stay where they are. To move them, pass name={entry.name!r}.",
-                stacklevel=3,
+                f"too. To move them all, pass name={entry.name!r}."
             )
     return clocks

@@ -13,6 +13,7 @@ from optx._config.arguments import Tree
 from optx._core.chain import as_link, chain
 from optx._core.link import Link, Sequential
 from optx._core.records import nested_states
+from optx._core.rounding import rounded_at_random
 from optx._inspect.abstract import abstract_state
 from optx._stored import stored
 from optx._trees.layout import Layout
@@ -100,6 +101,10 @@ def summary(tx: Any, params: Tree) -> Summary:
         f"state {_bytes(_size(state))}, {_size(state) / max(count, 1):.2f} bytes a parameter"
     )
     rows = list(_rows(whole._sequential, state, layout, shapes, 0))
+    is_random = rounded_at_random(whole._sequential, layout, shapes)
+    if any(is_random):
+        role = _describe("rounds at random", layout, mask_leaves(shapes, is_random))
+        rows.append(_Row(0, "16-bit parameters", "", [role], None))
     if any(isinstance(x, NativeLoops) for x in whole._sequential.extensions):
         from optx._compile.native import report
 

@@ -38,6 +38,9 @@ class MatrixRule(MatrixHooks, LeafRule):
         if self._defines("map_matrix") and not hands_over:
             yield "map_matrix never runs. Hand it matrices from matrices_for_apply."
 
+    def _mixes_elements(self, flow: Flow, state: RuleState) -> bool:
+        return self._defines("map_matrix") or super()._mixes_elements(flow, state)
+
     @property
     def _period(self) -> int:
         return 1 if self.refresh_slots_every is None else getattr(self, self.refresh_slots_every)

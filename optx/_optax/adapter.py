@@ -43,7 +43,7 @@ class Adapter(BareState):
     functions: tuple[Callable[..., Any], Callable[..., Any]]
 
     _record = object
-    _traits = Trait.MOVES | Trait.FOREIGN
+    _traits = Trait.MOVES | Trait.DESCENDS | Trait.NORMALIZES | Trait.FOREIGN
     _name = "custom"
     _shows_arguments = False
     _extensions = (PerExample(),)
@@ -59,6 +59,12 @@ class Adapter(BareState):
     def __repr__(self) -> str:
         names = (getattr(f, "__qualname__", type(f).__name__) for f in self.functions)
         return f"GradientTransformation({', '.join(names)})"
+
+    @functools.cached_property
+    def _keywords(self) -> list[str]:  # type: ignore[override]
+        parameters = inspect.signature(self.functions[1]).parameters.values()
+        named = (x for x in parameters if x.kind is not x.VAR_POSITIONAL)
+        return ["*" if x.kind is x.VAR_KEYWORD else x.name for x in named]
 
     def _check_order(self, order: str, state: Tree, **trees: Tree) -> None:
         """The pair's state may be any tree, so it cannot be told from the parameters."""
@@ -82,7 +88,7 @@ class Adapter(BareState):
             flow.layout.build(grads),
             state,
             flow.layout.build(params) if flow.has_params else None,
-            keywords_for(flow, present(grads)),
+            {k: x for k, x in keywords_for(flow, present(grads)).items() if k != "conjugate"},
         )
         if operator.eq(jax.tree.structure(new_state), jax.tree.structure(state)):
             new_state = jax.tree.map(_same_type, new_state, state)

@@ -51,8 +51,8 @@ def optax_kind(node: object) -> str | None:
 
 
 def counts_for_schedule(node: object) -> bool:
-    """Whether its `count` drives a schedule. In Optax's other states it is the moments' age."""
-    return optax_kind(node) in ("schedule", "inject")
+    """Whether its count drives a schedule. In Optax's other states, `count` is the moments' age."""
+    return optax_kind(node) in ("schedule", "inject", "multi_steps")
 
 
 def ignoring_value_unless(

@@ -21,12 +21,10 @@ from optx._trees.leaves import Leaves, map_leaves
 class Frozen(Extension):
     """Where `mask` holds, the leaf's updates are zero, and no later link moves it."""
 
-    link: Link  # the `freeze` that asks for it
     leaf: int
     mask: Array
 
     depth = 2
-    lasts = True
 
     @staticmethod
     def around_link(run: RunLink, link: Link, flow: Flow, state: Record) -> tuple[Flow, Record]:
@@ -47,8 +45,7 @@ class Frozen(Extension):
 
 def freezing(flow: Flow, parts: Iterable[Frozen]) -> Flow:
     """`flow`, in which no link moves these parts any more."""
-    known = {(id(x.link), x.leaf) for x in flow.find(Frozen)}
-    new = [x for x in parts if (id(x.link), x.leaf) not in known]
+    new = list(parts)
     return _restored(flow.extended(*new)) if new else flow
 
 

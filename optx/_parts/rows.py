@@ -21,7 +21,7 @@ from optx._core.link import Link, Sequential
 from optx._core.order import Trait
 from optx._core.records import Record
 from optx._core.rule.state import RuleState
-from optx._matrix.rule import ByLayer, MatrixRule
+from optx._matrix.rule import MatrixRule
 from optx._parts.indexing import on_every_device, scattered
 from optx._parts.masking import run_masked
 from optx._trees.leaves import Leaves, is_array, is_trainable
@@ -95,14 +95,9 @@ def naming_nonzero_rows(flow: Flow) -> Flow:
 
 
 def _check_row_wise(rule: MatrixRule, flow: Flow, state: RuleState, leaf: int) -> None:
-    from optx._compile.rows import is_row_wise
+    from optx._compile.rows import steps_by_row
 
-    def run(grad: Array) -> Tree:
-        updates = [grad if i == leaf else None for i in range(len(flow.updates))]
-        end, new = rule._run(flow.replace(updates=updates, extensions=(ByLayer(),)), state)
-        return end.updates, new
-
-    if rule._defines("sum_over_leaves") or not is_row_wise(run, flow.updates[leaf]):
+    if rule._defines("sum_over_leaves") or not steps_by_row(rule, flow, state, leaf):
         raise _refused(rule._name, flow, leaf, "the step of each row depends on the others")
 
 

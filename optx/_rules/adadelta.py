@@ -24,7 +24,7 @@ class adadelta(Rule):
 
     Args:
         learning_rate: A number or a schedule; the paper's is 1. As in Optax, the default of `None`
-            hands `u` on with its sign unflipped, so alone it climbs the loss.
+            hands `u` on with its sign unflipped, for a later link to scale.
         rho: The decay of both averages.
         eps: Added inside both roots. It sets the size of the first steps.
         weight_decay: Added to the gradient, before the scaling.

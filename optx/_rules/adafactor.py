@@ -21,6 +21,7 @@ from optx._config.arguments import (
     StateDtype,
     Whole,
 )
+from optx._core.order import Trait
 from optx._core.rule.hooks import InitialSlots
 from optx._core.rule.hyper import Hyper
 from optx._core.rule.kernels import param_norm
@@ -83,6 +84,9 @@ class adafactor(Rule):
 
     squares = ("nu", "nu_row", "nu_column")
     has_temporaries = True
+
+    def _own_traits(self) -> Trait:
+        return Trait.SELECTS | Trait.DESCENDS  # with no rate too
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:

@@ -17,6 +17,7 @@ from optx._config.arguments import (
     Rate,
     StateDtype,
 )
+from optx._core.order import Trait
 from optx._core.rule.hooks import InitialSlots
 from optx._core.rule.hyper import Hyper
 from optx._rules.base import Rule
@@ -162,6 +163,9 @@ class scale_by_adam(Rule):
     state_dtype: StateDtype = None
 
     slots = staticmethod(adam_slots)
+
+    def _own_traits(self) -> Trait:
+        return Trait.SELECTS | Trait.POINTS_UP
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

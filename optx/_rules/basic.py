@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -57,7 +58,7 @@ class set_to_zero(Memoryless):
         [1. 1.]
     """
 
-    _traits = Trait.RESCALES
+    _traits = Trait.RESCALES | Trait.ZEROES
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         return flow.replace(updates=map_leaves(no_update, flow.updates)), state
@@ -99,6 +100,12 @@ def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
     return 1.0 if factor is None else factor
 
 
+def _is_positive(factors: Tree) -> bool:
+    """Whether they are known to be. A 0 may be the start of a negative schedule."""
+    leaves = jax.tree.leaves(factors)
+    return not any(callable(x) or is_traced(x) or np.max(np.asarray(x)) <= 0 for x in leaves)
+
+
 class scale(Memoryless, Rule):
     """Multiplies the updates by `step_size`, which is negative for descent.
 
@@ -121,6 +128,11 @@ class scale(Memoryless, Rule):
 
     only_rescales = True
     leaf_arguments: ClassVar = {"factor": _factor_for}
+
+    def _own_traits(self) -> Trait:
+        size = self.step_size
+        factors = [size.default, size.rules] if isinstance(size, by_path) else size
+        return Trait.SELECTS | (Trait.SCALES if _is_positive(factors) else Trait.DESCENDS)
 
     def hyperparameters(self) -> dict[str, Any]:
         return {"factor" if _differs_by_leaf(self.step_size) else "step_size": self.step_size}
@@ -181,6 +193,15 @@ class add_decayed_weights(Memoryless, Rule):
 
     weight_decay: _AnyNumber = 0.0
     mask: Mask = None
+
+    _is_linear = True
+
+    def _own_traits(self) -> Trait:
+        decay = self.weight_decay
+        if callable(decay):  # a negative one follows the rate
+            with jax.ensure_compile_time_eval():
+                decay = decay(jnp.int32(1))
+        return Trait.SELECTS | Trait.DECAYS if _is_positive(decay) else Trait.SELECTS
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

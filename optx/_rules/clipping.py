@@ -1,7 +1,7 @@
 """Clipping by element, by unit and by the global norm."""
 
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,13 @@ from optx._arrays.dtypes import scalar_dtype
 from optx._arrays.sharding import cast_like, vary_like
 from optx._arrays.slots import Slots
 from optx._arrays.squares import Norm, far_from_one
-from optx._config.arguments import AxisName, Bound, NonNegative, Rate
-from optx._core.flow import Flow
+from optx._config.arguments import AxisName, Bound, NonNegative, Scheduled, Within
+from optx._core.flow import Extension, Flow
 from optx._core.order import Trait
 from optx._core.records import record
 from optx._core.rule.hyper import Hyper
 from optx._core.rule.kernels import param_norm
+from optx._core.shards import check_axis_name, declared_by
 from optx._optax.manners import Memoryless
 from optx._rules.base import Rule
 from optx._trees.layout import Layout
@@ -45,6 +46,7 @@ class clip_by_global_norm(Memoryless):
         max_norm: The largest norm let through; a number or a schedule.
         axis_name: The `shard_map` or `pmap` axis over which each device holds a different part
             of the gradients. Leave it out if they are replicated, and under plain `jit`.
+            `()` says that the devices hold separate runs.
 
     Examples:
         >>> tx, grads = optx.clip_by_global_norm(1.0), jnp.array([300, 400], jnp.float16)
@@ -59,11 +61,16 @@ class clip_by_global_norm(Memoryless):
     _record = ClipState
     _traits = Trait.RESCALES
 
+    @property
+    def _extensions(self) -> tuple[Extension, ...]:  # type: ignore[override]
+        return declared_by(self.axis_name)
+
     def _init(self, layout: Layout, params: Leaves) -> ClipState:
         grad_norm = jnp.zeros((), scalar_dtype(params))
         return ClipState(counter(), vary_like(grad_norm, params, self.axis_name))
 
     def _run(self, flow: Flow, state: ClipState) -> tuple[Flow, ClipState]:
+        check_axis_name(self._name, flow, self.axis_name)
         measured = flow.norm(self.axis_name)
         limit = at_step(
             f"{self._name}: max_norm", self.max_norm, state.steps, measured.rescale.dtype
@@ -118,11 +125,12 @@ class adaptive_grad_clip(Memoryless, Rule):
         Array([1., 0.], dtype=float32)
     """
 
-    clipping: Rate
+    clipping: Annotated[Scheduled, Within("(0, inf)", schedules=True)]
     eps: NonNegative = 1e-3
     axis: Any = None
 
     only_rescales = True
+    _needs_whole_leaves = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

@@ -9,6 +9,7 @@ from optx._arrays.arithmetic import rms, safe_divide
 from optx._arrays.norm import branchless_norm
 from optx._arrays.slots import Slots
 from optx._config.arguments import Bound, Schedule, check_schedule
+from optx._core.order import Trait
 from optx._core.rule.hooks import InitialSlots
 from optx._core.rule.hyper import Hyper
 from optx._optax.manners import Memoryless
@@ -30,6 +31,9 @@ class scale_by_schedule(Rule):
     step_size_fn: Annotated[Schedule, check_schedule]
 
     only_rescales = True
+
+    def _own_traits(self) -> Trait:
+        return Trait.SELECTS | Trait.DESCENDS
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

@@ -98,6 +98,8 @@ class lars(Rule):
     _: KW_ONLY
     state_dtype: StateDtype = None
 
+    _needs_whole_leaves = True
+
     @property
     def has_temporaries(self) -> bool:  # type: ignore[override]
         return not is_zero(self.weight_decay)

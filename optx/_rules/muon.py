@@ -1,6 +1,5 @@
 """Muon."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar
@@ -28,6 +27,7 @@ from optx._config.arguments import (
     Whole,
     check_storage,
 )
+from optx._core.rule.arguments import PerLeaf
 from optx._core.rule.hooks import InitialSlots
 from optx._core.rule.hyper import Hyper
 from optx._matrix.hooks import Matrices
@@ -35,7 +35,18 @@ from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
 from optx._rules.base import Rule
 from optx._rules.quotients import divide_with_eps
-from optx._rules.routes import Route, Shape, has_outputs_first, route_for, scanned_layers
+from optx._rules.routes import (
+    Route,
+    Shape,
+    is_like_torch,
+    route_for,
+    scanned_layers,
+    with_equinox_routes,
+)
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves
+
+_AS_BEFORE = "To go on with a run that read it the other way, use MatrixAxes(inputs=0, outputs=1)."
 
 
 def _check_ns_dtype(label: str, value: object) -> str | None:
@@ -74,14 +85,14 @@ class muon(Rule):
         adam_b2: The fallback's `b2`.
         adam_eps_root: The fallback's `eps_root`.
         adam_weight_decay: The fallback's `weight_decay`.
-        adam_learning_rate: The fallback's rate, which `set_learning_rate` then leaves alone.
+        adam_learning_rate: The fallback's rate, which `set_learning_rate` scales in proportion.
             By default it shares `learning_rate`.
         muon_weight_dimension_numbers: Routes each leaf; a tree, or a function such as `by_path`.
             `"auto"`, the default, is Muon for 2-D leaves and AdamW for the rest. `"adamw"` or
             `None` is AdamW. `"muon"` takes the last axis as the outputs and all others as the
             inputs, which suits a convolution kernel. `"stacked"` does so for each layer along the
-            first axis. `MatrixAxes`, or Optax's `MuonDimensionNumbers`, names the axes outright,
-            as Equinox's weights need.
+            first axis. `MatrixAxes`, or Optax's `MuonDimensionNumbers`, names the axes outright.
+            The weights of Equinox's layers are read with their outputs first.
         consistent_rms: If given, the step's root mean square per unit of rate; 0.2 is AdamW's.
         state_dtype: `"bfloat16"` or `"int8"` stores the moments in less than float32.
         ns_dtype: The dtype of the iteration. By default the fastest that is about as exact as the
@@ -130,13 +141,23 @@ class muon(Rule):
     neuron_decay: Decay | None = None
 
     squares = ("nu", "nu_neuron")
+    _other_rates = ("adam_learning_rate",)
     leaf_arguments: ClassVar = {"muon_weight_dimension_numbers": route_for}
 
     def _validate(self) -> None:
         if self.neuron_decay is not None and not self.normalize_neurons:
-            warnings.warn(
-                "muon: neuron_decay has no effect without normalize_neurons=True.", stacklevel=4
+            raise ValueError("muon: neuron_decay has no effect without normalize_neurons=True.")
+
+    def _per_leaf(self, layout: Layout, leaves: Leaves) -> PerLeaf:
+        values, name = super()._per_leaf(layout, leaves), "muon_weight_dimension_numbers"
+        routes = with_equinox_routes(values[name], layout)
+        if self.normalize_neurons and routes != values[name]:  # the state's shape depends on it
+            raise ValueError(
+                "muon: normalize_neurons needs the axes of Equinox's weights, which have their "
+                f"outputs first. Give them optx.MatrixAxes(inputs=1, outputs=0) in {name}. "
+                + _AS_BEFORE
             )
+        return values | {name: routes}
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
@@ -200,31 +221,29 @@ class muon(Rule):
         misread = [
             path
             for path, (_, h) in leaves.items()
-            if _relies_on_outputs_last(routes[path], h)
-            and has_outputs_first(path, h._holder, shapes)
+            if _relies_on_outputs_last(routes[path], h) and is_like_torch(path, shapes)
         ]
         if misread:
             path, others = misread[0], len(misread) - 1
             rank, first = len(shapes[path]), int(routes[path].name == "stacked")
             inputs = tuple(range(first + 1, rank)) if rank > first + 2 else -1
-            warnings.warn(
+            raise ValueError(
                 f"muon: {path!r} of shape {shapes[path]}{f', like {others} more,' * bool(others)} "
-                "has its outputs before its inputs, as in Equinox and torch, but is read as "
+                "has its outputs before its inputs, as in torch, but would be read as "
                 "transposed, which gives the wrong step. Pass muon_weight_dimension_numbers="
                 f"optx.by_path({{{path!r}: optx.MatrixAxes(inputs={inputs}, outputs={first}), "
-                "...}, default='adamw'), with a pattern for each such weight.",
-                stacklevel=2,
+                "...}, default='adamw'), with a pattern for each such weight. " + _AS_BEFORE
             )
         auto = {path: shapes[path] for path, route in routes.items() if route.name == "auto"}
         if found := scanned_layers(auto):
             kernel, vector = found
-            warnings.warn(
+            raise ValueError(
                 f"muon: {kernel!r} of shape {auto[kernel]} and {vector!r} of shape {auto[vector]} "
                 "look like layers stacked along a first axis, but by default the kernel goes to "
                 "AdamW and the vectors go to Muon. Pass muon_weight_dimension_numbers="
                 f"optx.by_path({{{kernel!r}: 'stacked', ...}}, default='adamw'), with a pattern "
-                f"for each such kernel. If {vector!r} is a matrix, route it to 'muon'.",
-                stacklevel=2,
+                f"for each such kernel. If {vector!r} is a matrix, route it to 'muon', which also "
+                "restores a run that trained it so."
             )
 
     @staticmethod
@@ -232,7 +251,7 @@ class muon(Rule):
         route = h.muon_weight_dimension_numbers
         if route.is_muon:
             decays = bool(jnp.any(h.weight_decay_mask)) and not is_zero(h.weight_decay)
-            is_plain = route.name is not None and len(route.shape) == 2
+            is_plain = route.name is not None and route.outputs == (1,) and len(route.shape) == 2
             reading = [] if is_plain else [f"reads {route.describe()} in"]
             return ["trains with Muon", *reading, *["decays"] * decays]
         return ["trains with AdamW", *["decays"] * (not is_zero(h.adam_weight_decay))]
@@ -240,7 +259,7 @@ class muon(Rule):
 
 def _relies_on_outputs_last(route: Route, h: Hyper) -> bool:
     """Whether a route takes the last axis for the outputs, and the step depends on that."""
-    if not route.is_muon or route.name is None:
+    if not route.is_muon or route.name is None or route.outputs != (len(route.shape) - 1,):
         return False
     inputs, outputs = route.sides(route.shape)
     is_scaled_by_outputs = inputs != outputs and h.consistent_rms is None

@@ -19,6 +19,7 @@ from optx._config.arguments import (
     StateDtype,
     Within,
 )
+from optx._core.copies import FIRST_STEP
 from optx._core.rule.hooks import InitialSlots
 from optx._core.rule.hyper import Hyper
 from optx._rules.base import Rule
@@ -36,13 +37,10 @@ class prodigy(Rule):
 
         m, v as in adam, of d*g
         step = lr * d * sqrt(1-b2^t) / (1-b1^t)
-        r = b3*r + step * d/d0 * sum(g*(p0 - p))          over all leaves; p0 is p at init
+        r = b3*r + step * d/d0 * sum(g*(p0 - p))          over all leaves; p0 is the first p
         s = b3*s + step * d/d0 * g
         d = max(d, estim_lr_coef * r / sum(|s|))
         p -= step * (m / (sqrt(v) + d*eps) + weight_decay*p)
-
-    `d` grows only if the first, tiny steps move the parameters. So put `master_weights` around it
-    if they are narrower than float32.
 
     Args:
         learning_rate: A factor on `d`: leave it at 1, or pass a schedule that peaks there.
@@ -79,6 +77,8 @@ class prodigy(Rule):
     state_dtype: StateDtype = None
 
     initial_scalars: ClassVar = {"estim_lr": 0.0, "numerator": 0.0}
+    _weights_slot = "start"
+    _extensions = (FIRST_STEP,)
 
     def hyperparameters(self) -> dict[str, Any]:
         values = super().hyperparameters()

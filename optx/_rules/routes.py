@@ -2,14 +2,18 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from optx._config.base import Config
+from optx._trees.layout import Layout
+from optx._trees.paths import Path
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -138,16 +142,40 @@ def _from_start(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
 
 
-def has_outputs_first(path: str, holder: type, shapes: Mapping[str, Shape]) -> bool:
-    """Whether a leaf is the weight of an Equinox layer, or is named and shaped like torch's."""
+def _holders(layout: Layout) -> list[type]:
+    """For each leaf, the class of the node that holds it."""
+    nodes: dict[jax.tree_util.KeyPath, type] = {}
+
+    def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
+        nodes[keys] = type(node)
+        return node is None
+
+    leaves = jax.tree.leaves_with_path(layout.tree, visit, is_leaf_takes_path=True)
+    return [nodes[keys[:-1]] for keys, _ in leaves]
+
+
+def with_equinox_routes(routes: list[Route | None], layout: Layout) -> list[Route | None]:
+    """`routes`, with the outputs first for the weights of Equinox's layers."""
+    if "equinox" not in sys.modules:
+        return routes
+
+    def corrected(route: Route | None, path: Path, holder: type) -> Route | None:
+        layers = {cls.__name__ for cls in holder.__mro__ if cls.__module__.startswith("equinox.nn")}
+        if route is None or not layers or not route.is_muon or route.name is None:
+            return route
+        if not path[-1].startswith("weight") or layers & {"Embedding", "LayerNorm", "RMSNorm"}:
+            return route
+        first, rank = int(route.name == "stacked"), len(route.shape)
+        return route._replace(inputs=tuple(range(first + 1, rank)), outputs=(first,))
+
+    return list(map(corrected, routes, layout.paths, _holders(layout)))
+
+
+def is_like_torch(path: str, shapes: Mapping[str, Shape]) -> bool:
+    """Whether a leaf is named `weight`, and its bias says that the outputs come first."""
     parent, slash, name = path.rpartition("/")
-    if not name.startswith("weight"):
-        return False
-    layers = {cls.__name__ for cls in holder.__mro__ if cls.__module__.startswith("equinox.nn")}
-    if layers:
-        return not layers & {"Embedding", "LayerNorm", "RMSNorm"}
     bias, shape = shapes.get(parent + slash + name.replace("weight", "bias", 1)), shapes[path]
-    return bias == shape[:1] != shape[-1:]
+    return name.startswith("weight") and bias == shape[:1] != shape[-1:]
 
 
 def scanned_layers(shapes: Mapping[str, Shape]) -> tuple[str, str] | None:

@@ -7,8 +7,10 @@ from jax import Array
 
 from optx._arrays.arithmetic import clamp, decayed, safe_divide, sqrt
 from optx._arrays.rounding import round_to
+from optx._arrays.sharding import cast_like
 from optx._arrays.slots import Slots
 from optx._config.arguments import Decay, NonNegative, Rate, Scalar, StateDtype, Steps, Within
+from optx._core.copies import FIRST_STEP
 from optx._core.rule.hooks import InitialSlots
 from optx._core.rule.hyper import Hyper
 from optx._rules.adam import second_moment
@@ -54,6 +56,9 @@ class schedule_free_adamw(Rule):
     initial_scalars: ClassVar = {"peak_rate": 0.0, "weight_sum": 0.0, "interpolation": 1.0}
     tracks_params = True
     has_temporaries = True
+    _needs_whole_leaves = False
+    _weights_slot = "z"
+    _extensions = (FIRST_STEP,)
 
     def hyperparameters(self) -> dict[str, Any]:
         def rate(step: Array) -> Any:
@@ -80,6 +85,9 @@ class schedule_free_adamw(Rule):
         h.peak_rate = jnp.maximum(h.peak_rate, next_rate)
         weight = jnp.where(h.peak_rate > 0, h.peak_rate, 1) ** h.weight_lr_power * (h.peak_rate > 0)
         h.weight_sum += weight
+        # Not 0 only on the first step after `b1` has changed.
+        h.change = safe_divide(cast_like(h.b1, h.interpolation), h.interpolation, 1) - 1
+        h.change = jnp.where((h.t == 1) | (abs(h.change) < 1e-6), 0, h.change)
         h.c, h.interpolation = safe_divide(weight, h.weight_sum, 0), h.b1
 
     @staticmethod
@@ -95,10 +103,14 @@ class schedule_free_adamw(Rule):
             )
             gap = jnp.where(slots.z == round_to(p, h.z_dtype), z_step, clamp(gap, reach))
         # The change in p that follows from the changes in x and z.
-        return h.c * gap + (1 - h.b1) * (1 - h.c) * z_step
+        shift = jnp.where(h.change == 0, 0, h.change * (z_step - gap))
+        return h.c * gap + (1 - h.c) * ((1 - h.b1) * z_step + shift)
 
     @staticmethod
     def eval_weights(p: Array, slots: Slots, h: Hyper) -> Array:
         """`x`, which is not stored since the parameters are `b1*x + (1-b1)*z`."""
-        x, dtype = slots.z + (p - slots.z) / h.interpolation, slots._stored["z"].dtype
+        x, dtype = (
+            slots.z + (p - slots.z) / jnp.where(h.interpolation == 0, 1, h.interpolation),
+            slots._stored["z"].dtype,
+        )
         return jnp.where(round_to(p, dtype) == slots.z, p, x) if dtype.itemsize < 4 else x

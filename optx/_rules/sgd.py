@@ -45,6 +45,8 @@ class sgd(Rule):
     _: KW_ONLY
     state_dtype: StateDtype = None
 
+    _is_linear = True
+
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
         return {} if h.momentum is None else {"trace": (0.0, h.accumulator_dtype)}
@@ -82,6 +84,8 @@ class momentum(Rule):
     _: KW_ONLY
     state_dtype: StateDtype = None
 
+    _is_linear = True
+
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"velocity": 0.0}
@@ -106,6 +110,8 @@ class trace(Rule):
     accumulator_dtype: MomentDtype = None
     _: KW_ONLY
     state_dtype: StateDtype = None
+
+    _is_linear = True
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:

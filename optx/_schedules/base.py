@@ -76,9 +76,10 @@ def since(step: Step, start: Scalar) -> Step:
     return (step - as_length(start, step)) * reached(step, start)
 
 
-def progress(step: Step, start: Scalar, length: Scalar, if_empty: float = 1.0) -> Array:
+def progress(step: Step, start: Scalar, length: Scalar) -> Array:
     """How far `step` is through the `length` steps from `start`, from 0 to 1."""
-    share = safe_divide(as_float(since(step, start)), jnp.maximum(as_float(length), 0), if_empty)
+    length, is_reached = jnp.maximum(as_float(length), 0), as_float(reached(step, start))
+    share = safe_divide(as_float(since(step, start)), length, is_reached)
     return jnp.minimum(share, 1)
 
 

@@ -36,7 +36,7 @@ class constant_schedule(BaseSchedule):
 class linear_schedule(BaseSchedule):
     """A straight line from `init_value` to `end_value`, starting at step `transition_begin`.
 
-    With no `transition_steps`, it stays at `init_value`.
+    With no `transition_steps`, it jumps there.
 
     Examples:
         >>> print(optx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6)))
@@ -45,11 +45,11 @@ class linear_schedule(BaseSchedule):
 
     init_value: Real
     end_value: Real
-    transition_steps: Real
-    transition_begin: Real = 0
+    transition_steps: NonNegative
+    transition_begin: NonNegative = 0
 
     def _at(self, step: Step) -> Array:
-        done = progress(step, self.transition_begin, self.transition_steps, if_empty=0)
+        done = progress(step, self.transition_begin, self.transition_steps)
         return line(self.init_value, self.end_value, done)
 
 
@@ -64,11 +64,11 @@ class polynomial_schedule(BaseSchedule):
     init_value: Real
     end_value: Real
     power: NonNegative
-    transition_steps: Real
-    transition_begin: Real = 0
+    transition_steps: NonNegative
+    transition_begin: NonNegative = 0
 
     def _at(self, step: Step) -> Array:
-        done = progress(step, self.transition_begin, self.transition_steps, if_empty=0)
+        done = progress(step, self.transition_begin, self.transition_steps)
         return line(self.end_value, self.init_value, (1 - done) ** self.power)
 
 
@@ -84,9 +84,9 @@ class exponential_decay(BaseSchedule):
     """
 
     init_value: Real
-    transition_steps: Real
+    transition_steps: NonNegative
     decay_rate: NonNegative
-    transition_begin: Real = 0
+    transition_begin: NonNegative = 0
     staircase: Flag = False
     end_value: Real | None = None
 

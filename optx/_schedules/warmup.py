@@ -25,8 +25,6 @@ from optx._schedules.piecewise import join_schedules
 class warmup_constant_schedule(BaseSchedule):
     """A line up to `peak_value`, where it stays.
 
-    As in Optax, with no `warmup_steps` it stays at `init_value`, and never reaches the peak.
-
     Examples:
         >>> print(optx.warmup_constant_schedule(0.0, 1.0, 2)(jnp.arange(4)))
         [0.  0.5 1.  1. ]
@@ -83,9 +81,9 @@ class warmup_exponential_decay_schedule(BaseSchedule):
     init_value: Real
     peak_value: Real
     warmup_steps: NonNegative
-    transition_steps: Real
+    transition_steps: NonNegative
     decay_rate: NonNegative
-    transition_begin: Real = 0
+    transition_begin: NonNegative = 0
     staircase: Flag = False
     end_value: Real | None = None
 

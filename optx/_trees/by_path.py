@@ -2,7 +2,6 @@
 
 import fnmatch
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -27,8 +26,8 @@ class by_path(Config):
 
     Args:
         rules: A dict from glob to value. A glob must match the whole path, and its `*` crosses
-            `/`. The first match wins. A glob that matches no leaf is an error, and one whose
-            leaves all go to earlier globs draws a warning.
+            `/`. The first match wins. A glob that matches no leaf is an error, and so is one
+            whose leaves all go to earlier globs.
         default: The value where nothing matches.
 
     Examples:
@@ -38,6 +37,8 @@ class by_path(Config):
 
     rules: Annotated[Mapping[str, Any], _check_rules]
     default: Any
+
+    _is_by_leaf = True
 
     @functools.cached_property
     def _key(self) -> object:
@@ -60,18 +61,16 @@ class by_path(Config):
                     f"write '{branch}/*' for everything under '{branch}'."
                 )
             if all(path in winners for path in matches):
-                self._warn_if_overruled(pattern, [winners[path] for path in matches])
+                self._check_not_overruled(pattern, [winners[path] for path in matches])
             winners = dict.fromkeys(matches, pattern) | winners
         values = [self.rules[winners[path]] if path in winners else self.default for path in paths]
         return layout.build(mask_leaves(values, present(layout.leaves)))
 
-    def _warn_if_overruled(self, pattern: str, winners: list[str]) -> None:
+    def _check_not_overruled(self, pattern: str, winners: list[str]) -> None:
         for winner in dict.fromkeys(winners):
             is_fallback = fnmatch.fnmatchcase(winner, pattern)  # as a last "*" is
             if not is_fallback and by_value(self.rules[winner]) != by_value(self.rules[pattern]):
-                warnings.warn(
+                raise ValueError(
                     f"by_path: {pattern!r} never wins, since the first match does, and each of its "
-                    f"leaves matches an earlier glob. Put it before {winner!r}, or remove it.",
-                    stacklevel=3,
+                    f"leaves matches an earlier glob. Put it before {winner!r}, or remove it."
                 )
-                return

@@ -120,7 +120,7 @@ class Layout:
                     check_broadcasts(value, np.shape(wanted[index]))
                 except ValueError as error:
                     raise ValueError(f"{label} at {show(self.paths[index])} {error}") from None
-            elif is_traced(value) or isinstance(value, str) or np.shape(value) != ():
+            elif is_traced(value) or np.shape(value) != () or value not in (None, False, True):
                 raise TypeError(
                     f"{label} must hold one concrete True or False for each leaf, "
                     f"{'or an array of booleans that broadcasts to it, ' * arrays}"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,16 +13,22 @@ from optx._arrays.counters import counter, safe_increment
 from optx._arrays.sharding import cast_like, sum_over_shards, vary_like
 from optx._config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
 from optx._core.chain import Inner, Wrapper
-from optx._core.flow import Flow
+from optx._core.flow import Extension, Flow
 from optx._core.order import Trait
 from optx._core.records import Record, State, record
+from optx._core.shards import check_axis_name, declared_by
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves
 from optx._wrappers.accumulate import is_valid_weight
-from optx._wrappers.skipping import Call, call_of, skip_unless, with_call, zeroed_unless
-from optx._wrappers.watching import watched_norm
+from optx._wrappers.skipping import (
+    Call,
+    call_of,
+    shared_norm,
+    skip_unless,
+    with_call,
+    zeroed_unless,
+)
 
-GUARD = Trait.RESCALES | Trait.SELECTS | Trait.SKIPS | Trait.GUARDS
 _Scale = Annotated[Scalar, Within("[1e-30, 1e30]")]
 
 
@@ -54,6 +61,12 @@ class LossScaleState(NamedTuple):
         return {"loss_scale": self.loss_scale} | skip_metrics(self)
 
 
+@jax.jit
+def scale_in_force(scale: Array) -> Array:
+    """A scale of 0 comes from a reset with `zeros_like`. That one step is not scaled."""
+    return jnp.where(scale == 0, 1, scale)
+
+
 def has_valid_weight(guard: Wrapper, flow: Flow) -> Array | bool:
     weight = flow.scalar("accumulate", "weight") if guard._inside.having(Trait.WEIGHS) else None
     return True if weight is None else is_valid_weight(jnp.asarray(weight))
@@ -73,12 +86,21 @@ def guarded(
     return with_call(end, call), inner
 
 
-def _all_finite(
-    guard: Wrapper, flow: Flow, inner: State, axis_name: AxisName
-) -> tuple[Flow, Array]:
-    flow, norm = watched_norm(guard, flow, inner)
-    finite = jnp.isfinite(norm.scaled) & has_valid_weight(guard, flow)
-    return flow, on_all_devices(finite, axis_name)
+class Guard(Wrapper):
+    """The abstract base of links that skip steps. Each has an `axis_name`."""
+
+    _traits = Trait.RESCALES | Trait.SELECTS | Trait.SKIPS | Trait.GUARDS
+
+    @property
+    def _extensions(self) -> tuple[Extension, ...]:  # type: ignore[override]
+        return declared_by(self._fields()["axis_name"])
+
+    def _all_finite(self, flow: Flow) -> tuple[Flow, Array]:
+        axis_name = self._fields()["axis_name"]
+        check_axis_name(self._name, flow, axis_name)
+        flow, norm = shared_norm(flow)
+        finite = jnp.isfinite(norm.scaled) & has_valid_weight(self, flow)
+        return flow, on_all_devices(finite, axis_name)
 
 
 def on_all_devices(flag: Array | bool, axis_name: AxisName) -> Array:
@@ -97,7 +119,7 @@ def tally(passes: Array, state: Record) -> tuple[Array, Array, Array]:
     return ~passes, total, jnp.where(passes, 0, safe_increment(state.consecutive_skipped))
 
 
-class skip_nonfinite(Wrapper):
+class skip_nonfinite(Guard):
     """Skips any step with a NaN or infinite gradient, however many there are in a row.
 
     On such a step the parameters and the state of `inner`, schedules and averages included, stay
@@ -106,6 +128,7 @@ class skip_nonfinite(Wrapper):
     Args:
         inner: The transformation to protect.
         axis_name: The `pmap` or `shard_map` axis whose devices must all decide alike.
+            `()` says that they hold separate runs.
 
     Examples:
         >>> tx, params = optx.skip_nonfinite(optx.adamw(0.1)), jnp.ones(2)
@@ -119,19 +142,18 @@ class skip_nonfinite(Wrapper):
     axis_name: AxisName = None
 
     _record = GuardState
-    _traits = GUARD
 
     def _init(self, layout: Layout, params: Leaves) -> GuardState:
         state = GuardState(*no_skips(), self._inside.init(layout, params))
         return vary_like(state, params, self.axis_name)
 
     def _run(self, flow: Flow, state: GuardState) -> tuple[Flow, GuardState]:
-        flow, finite = _all_finite(self, flow, state.inner, self.axis_name)
+        flow, finite = self._all_finite(flow)
         flow, inner = guarded(finite, self, flow, lambda flow: self._inside.run(flow, state.inner))
         return flow, GuardState(*tally(finite, state), inner)
 
 
-class loss_scale(Wrapper):
+class loss_scale(Guard):
     """Undoes `scale_loss`, so that float16 gradients do not underflow, and skips overflows.
 
     Gradients are widened, then divided by the scale. A step that is not finite is skipped as in
@@ -146,6 +168,7 @@ class loss_scale(Wrapper):
         min_scale: The least scale.
         max_scale: The greatest scale.
         axis_name: The `pmap` or `shard_map` axis whose devices must all decide alike.
+            `()` says that they hold separate runs.
 
     Examples:
         >>> tx, params = optx.loss_scale(optx.sgd(0.25)), jnp.ones(2)
@@ -166,7 +189,7 @@ class loss_scale(Wrapper):
     axis_name: AxisName = None
 
     _record = LossScaleState
-    _traits = GUARD | Trait.UNSCALES
+    _traits = Guard._traits | Trait.UNSCALES
 
     def _validate(self) -> None:
         low, first, high = scales = (self.min_scale, self.init_scale, self.max_scale)
@@ -186,18 +209,18 @@ class loss_scale(Wrapper):
         return vary_like(state, params, self.axis_name)
 
     def _run(self, flow: Flow, state: LossScaleState) -> tuple[Flow, LossScaleState]:
-        inverse = 1 / state.loss_scale
+        inverse = 1 / scale_in_force(state.loss_scale)
 
         def run_unscaled(flow: Flow) -> tuple[Flow, State]:
             return self._inside.run(flow.scaled(lambda g: times(g, inverse)), state.inner)
 
-        flow, finite = _all_finite(self, flow, state.inner, self.axis_name)
+        flow, finite = self._all_finite(flow)
         flow, inner = guarded(finite, self, flow, run_unscaled)
         skips = tally(finite, state)
         return flow, LossScaleState(*self._adapt(state, finite), *skips, inner)
 
     def _adapt(self, state: LossScaleState, finite: Array) -> tuple[Array, Array]:
-        scale = state.loss_scale
+        scale = jnp.where(state.loss_scale == 0, self.init_scale, state.loss_scale)
         if not self.dynamic:
             return jnp.full_like(scale, self.init_scale), state.good_steps
         good_steps = safe_increment(state.good_steps)

@@ -21,8 +21,8 @@ from optx._core.chain import as_link
 from optx._core.flow import REINITIALISE, Flow
 from optx._core.link import Sequential
 from optx._core.order import Trait
-from optx._core.records import State, record
-from optx._core.rule.state import NOT_PINNED
+from optx._core.records import State, record, walk
+from optx._core.rule.state import NOT_PINNED, is_zeroed
 from optx._core.transformation import GradientTransformation
 from optx._optax.manners import BareState
 from optx._schedules.power import power_decay
@@ -30,7 +30,7 @@ from optx._stored import is_ours, stored
 from optx._trees.by_path import by_path
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves
-from optx._wrappers.ema import ema
+from optx._wrappers.ema import EmaState, ema
 
 RATE = "learning_rate"
 # These pass for a number or, being callable, for a schedule.
@@ -141,6 +141,10 @@ class Injected(BareState):
     _traits = Trait.SELECTS
     _shows_arguments = False
 
+    @property
+    def _keywords(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("*",) if any(map(_has_state, self._injected.values())) else ()
+
     def __repr__(self) -> str:
         options = {"static_args": self.static_args, "hyperparam_dtype": self.hyperparam_dtype}
         outer = [getattr(self.factory, "__name__", repr(self.factory))]
@@ -208,6 +212,21 @@ class Injected(BareState):
             inner=self._build(values).init(layout, params),
         )
 
+    def _revived(self, state: InjectState) -> InjectState:
+        """After a reset with `zeros_like`, the values are the code's again."""
+        own_rate, dtype = state.own_rate, state.pinned_rate.dtype
+        is_reset = is_zeroed(state.steps, state.pinned_rate, *[own_rate] * (own_rate is not None))
+        values = dict(state.hyperparams)
+        for name, given in self._injected.items():
+            if name in values and not callable(given):
+                own, stored = (_as_stored(name, x, dtype) for x in (given, values[name]))
+                values[name] = jnp.where(is_reset, own, stored)
+        return state._replace(
+            hyperparams=values,
+            own_rate=None if own_rate is None else jnp.where(is_reset, values[RATE], own_rate),
+            pinned_rate=jnp.where(is_reset, NOT_PINNED, state.pinned_rate),
+        )
+
     def _values(self, flow: Flow, state: InjectState) -> tuple[dict[str, Array], Array | None]:
         """This step's hyperparameters, and the rate as it would be if it were not pinned."""
         if state.hyperparams.keys() != self._injected.keys():
@@ -215,29 +234,34 @@ class Injected(BareState):
                 f"{self._name}: state.hyperparams must have the keys {sorted(self._injected)}, "
                 f"but has {sorted(state.hyperparams)}. {REINITIALISE}"
             )
+        state = self._revived(state)
         values, states, own_rate = dict(state.hyperparams), state.hyperparams_states, state.own_rate
         dtype = state.pinned_rate.dtype
         for name, given in self._injected.items():
             if callable(given):
                 values[name] = self._own_value(name, state.steps, states, dtype, flow.extra)
             values[name] = _as_stored(name, values[name], dtype)
-        values |= self._power_decays(values, state.steps)
+        values |= self._power_decays(values, state)
         if callable(self._injected.get(RATE)):
             own_rate = values[RATE]
             values[RATE] = jnp.where(state.pinned_rate < 0, own_rate, state.pinned_rate)
         return values, own_rate
 
     def _run(self, flow: Flow, state: InjectState) -> tuple[Flow, InjectState]:
+        pinned = self._revived(state).pinned_rate
         (values, own_rate), states = self._values(flow, state), state.hyperparams_states
         states = {name: self._injected[name].update(x, **flow.extra) for name, x in states.items()}
         flow, inner = self._build(values).run(flow, state.inner)
         steps = safe_increment(state.steps)
-        return flow, InjectState(steps, values, states, own_rate, state.pinned_rate, inner)
+        return flow, InjectState(steps, values, states, own_rate, pinned, inner)
 
-    def _power_decays(self, values: Mapping[str, Array], steps: Array) -> dict[str, Array]:
+    def _power_decays(self, values: Mapping[str, Array], state: InjectState) -> dict[str, Array]:
         """`ema` reads a `power_decay` at the number of its averages, but gets only a value here."""
         names = [name for name, given in self._injected.items() if isinstance(given, power_decay)]
         links = self._build(values).all if names else ()
+        steps = next(
+            (x.steps for _, x in walk(state.inner) if isinstance(x, EmaState)), state.steps
+        )
         return {
             name: self._own_value(name, steps // link.every, {}, values[name].dtype, {})
             for link in links

@@ -1,5 +1,6 @@
 """Choosing leaves with a mask: to transform them, or to freeze them."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import KW_ONLY
 from typing import NamedTuple
@@ -11,9 +12,10 @@ from optx._core.link import Link
 from optx._core.order import Trait
 from optx._core.records import State, record
 from optx._optax.keywords import flow_for_part
-from optx._parts.frozen import Frozen, freezing
+from optx._parts.frozen import Frozen
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, combine, mask_leaves
+from optx._wrappers.freezing import FREEZING
 
 
 @record(inner="inner")
@@ -24,8 +26,8 @@ class MaskedState(NamedTuple):
 class masked(Wrapper):
     """Runs `inner` on the leaves that `mask` selects, and passes the others' updates on unchanged.
 
-    Alone, `masked(adam(lr), mask)` therefore adds the other leaves' raw gradients to them. To train
-    some leaves only, put `freeze` first in the chain, or use `partition`.
+    To train some leaves only, use `freeze` or `partition`. `step` refuses `masked(adam(lr), mask)`
+    alone, which would add the other leaves' raw gradients to them.
 
     Args:
         inner: The transformation for the selected leaves. It keeps no state for the rest.
@@ -46,7 +48,13 @@ class masked(Wrapper):
     mask_compatible_extra_args: Flag = False
 
     _record = MaskedState
-    _traits = Trait.SPLITS | Trait.SELECTS
+    _extensions = (FREEZING,)
+
+    @functools.cached_property
+    def _traits(self) -> Trait:  # type: ignore[override]
+        trains = Trait.DESCENDS | Trait.MOVES
+        has_rule = any(trains in link._traits for link in self._inside.all)
+        return Trait.SPLITS | Trait.SELECTS | (Trait.PASSES_OVER if has_rule else Trait.NONE)
 
     def _selected(self, layout: Layout, leaves: Leaves) -> list[bool]:
         return layout.mask(self.mask, "masked: mask", leaves)
@@ -75,8 +83,8 @@ class masked(Wrapper):
 class freeze(Link):
     """Leaves the parameters that `mask` selects as they are.
 
-    Put it first in the chain. No later link then sees those leaves: they count in no norm, do not
-    decay, and cost no state, as with `requires_grad=False` in torch. Optax's `freeze` hands zeros
+    Those leaves count in no norm or guard, and do not decay, as with `requires_grad=False` in
+    torch. Put it first in the chain, and they cost no state either. Optax's `freeze` hands zeros
     on instead, so that later weight decay still shrinks them; for that, write
     `masked(set_to_zero(), mask)`.
 
@@ -99,6 +107,7 @@ class freeze(Link):
     mask: Mask
 
     _traits = Trait.RESCALES | Trait.FREEZES
+    _extensions = (FREEZING,)
 
     def _validate(self) -> None:
         if self.mask is None:
@@ -112,12 +121,11 @@ class freeze(Link):
 
     def _frozen_parts(self, layout: Layout, leaves: Leaves) -> Iterator[Frozen]:
         masks = enumerate(self._masks(layout, leaves))
-        return (Frozen(self, i, mask) for i, mask in masks if not isinstance(mask, bool))
+        return (Frozen(i, mask) for i, mask in masks if not isinstance(mask, bool))
 
     def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
         leaves = combine(flow.updates, flow.params)
-        flow = flow.restricted(self._trained(flow.layout, leaves))
-        return freezing(flow, self._frozen_parts(flow.layout, leaves)), state
+        return flow.restricted(self._trained(flow.layout, leaves)), state
 
     def _unfrozen(self, layout: Layout, params: Leaves, *, read: bool = False) -> Leaves:
         return mask_leaves(params, self._trained(layout, params))

@@ -19,6 +19,7 @@ from optx._stored import stored
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, combine, mask_leaves
 from optx._trees.paths import show
+from optx._wrappers.freezing import as_given
 
 
 @stored
@@ -138,6 +139,10 @@ class record_norms(Wrapper):
         # A clip inside then shares its read of the gradients with us.
         start = flow.replace(known_norm=flow.known_norm or by_leaf)
         end, inner = self._inside.run(start, state.inner)
+        if (
+            grads := as_given(flow)
+        ) is not flow.updates:  # a frozen layer's gradient is of interest
+            start = flow.replace(updates=grads)
         updates, end = end.whole_updates(), end.finished()
         params = combine(flow.params, end.new_params())
 

@@ -9,6 +9,7 @@ from jax import Array
 from optx._arrays.host import is_on_host, on_device, on_host
 from optx._config.arguments import Tree, is_staging, is_traced
 from optx._core.chain import Inner, Wrapper
+from optx._core.copies import with_first_weights
 from optx._core.flow import Extension, Flow, RunStep
 from optx._core.link import Sequential
 from optx._core.order import Trait
@@ -20,7 +21,7 @@ from optx._trees.paths import map_paired
 T = TypeVar("T")
 
 
-@record(inner="inner")
+@record(inner="inner", closed=True)
 class OffloadState(NamedTuple):
     inner: State
 
@@ -75,7 +76,7 @@ class offload(Wrapper):
             )
         stored = in_host_memory(state).inner
         fetched = jax.tree.map(lambda x: on_device(x) if _is_moved(x) else x, stored)
-        flow, inner = self._inside.run(flow, fetched)
+        flow, inner = self._inside.run(flow, with_first_weights(flow, fetched))
         inner = map_paired(
             lambda new, old, home: home if new is old else new, inner, fetched, stored
         )

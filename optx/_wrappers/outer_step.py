@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import clamp, times, unless_infinite
+from optx._arrays.arithmetic import by_parts, clamp, times, unless_infinite
+from optx._arrays.branching import branch
 from optx._arrays.dtypes import is_narrow, largest, widen
-from optx._arrays.rounding import fold
-from optx._arrays.sharding import cast_like
+from optx._arrays.rounding import fold, mix, noise, to_bits
+from optx._arrays.sharding import cast_like, split_axes, vary_like
 from optx._arrays.storage import Share, add_to_stored, store, update_average
 from optx._config.arguments import AxisName
+from optx._trees.leaves import Leaves, combine, map_leaves, mask_leaves, present
 
 
 class Sync(NamedTuple):
@@ -65,6 +67,31 @@ def outer_step(
     if axis_name is None:
         new_slow = jnp.where(sync.following, store(end, slow, key), new_slow)
     return _in_range(new_slow, slow, param) if is_guarded else new_slow, velocity
+
+
+def on_common_ground(slow: Leaves, axis_name: AxisName) -> Leaves:
+    """The replicas' mean slow weights, if a checksum shows that they have started apart."""
+    own = mask_leaves(slow, (x is not None and bool(split_axes(x, axis_name)) for x in slow))
+    if not any(present(own)):
+        return slow
+    checksum = sum(_checksum(x) for x in own if x is not None)
+    high, minus_low = jax.lax.pmax(jnp.stack([checksum, -checksum]), axis_name)
+
+    def mean(x: Array) -> Array:
+        # From a shared point, so that a leaf which is the same everywhere keeps its bits.
+        wide = widen(x)
+        base = by_parts(lambda y: jax.lax.pmax(jax.lax.stop_gradient(y), axis_name), wide)
+        moved = jax.lax.pmean(unless_infinite(base, wide - base), axis_name)
+        return vary_like(store(base + moved, x), [x], None)
+
+    return combine(slow, branch(high != -minus_low, lambda: map_leaves(mean, own), lambda: own))
+
+
+@jax.jit
+def _checksum(x: Array) -> Array:
+    wide = jax.lax.stop_gradient(widen(x))
+    bits = to_bits((wide.real + wide.imag).astype(jnp.float32))
+    return jnp.sum(mix(bits + noise(jnp.uint32(0), x.shape)), dtype=jnp.uint32).astype(jnp.int32)
 
 
 def _in_range(new: Array, old: Array, param: Array) -> Array:

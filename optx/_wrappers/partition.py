@@ -16,6 +16,7 @@ from optx._rules.basic import set_to_zero
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, combine, mask_leaves
 from optx._trees.paths import show
+from optx._wrappers.freezing import FREEZING
 
 
 @record(groups="groups")
@@ -67,6 +68,7 @@ class partition(Link):
 
     _record = PartitionState
     _traits = Trait.RESCALES | Trait.SPLITS | Trait.SELECTS
+    _extensions = (FREEZING,)
 
     @functools.cached_property
     def _groups(self) -> dict[str, Sequential]:

@@ -15,6 +15,7 @@ from optx._core.flow import Flow
 from optx._core.link import Link
 from optx._core.order import Trait
 from optx._core.records import record
+from optx._core.rule.state import is_zeroed
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves
 from optx._wrappers.skipping import call_of
@@ -72,7 +73,8 @@ class reduce_on_plateau(Link):
     mode: Annotated[str, OneOf(("min", "max"))] = "min"
 
     _record = PlateauState
-    _traits = Trait.RESCALES | Trait.READS_VALUE
+    _traits = Trait.RESCALES | Trait.CUTS_RATE
+    _keywords = ("value",)
 
     def _validate(self) -> None:
         if is_zero(self.rtol) and is_zero(self.atol):
@@ -95,12 +97,12 @@ class reduce_on_plateau(Link):
                 "update(grads, state, params, value=loss). Optax's chain passes keywords only to "
                 "its own class, so there write optax.GradientTransformationExtraArgs(*tx)."
             )
-        old, state = (
-            state,
-            state._replace(
-                phase=safe_increment(state.phase),
-                value_sum=state.value_sum + cast_like(value, state.value_sum),
-            ),
+        old, is_reset = state, is_zeroed(state.scale, state.best)
+        state = state._replace(
+            scale=jnp.where(is_reset, 1, state.scale),
+            best=jnp.where(is_reset, self._sign * jnp.inf, state.best),
+            phase=safe_increment(state.phase),
+            value_sum=state.value_sum + cast_like(value, state.value_sum),
         )
         closes = state.phase >= self.accumulation_size
         state = PlateauState(

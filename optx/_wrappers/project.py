@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._arrays.arithmetic import difference
-from optx._arrays.dtypes import widen
+from optx._arrays.dtypes import is_narrow, widen
 from optx._arrays.sharding import cast_like, shard_like
 from optx._arrays.storage import narrowed
 from optx._config.arguments import Tree
 from optx._core.flow import Extension, Flow, add
 from optx._core.link import Link, Sequential
 from optx._core.order import Trait
+from optx._core.rounding import RandomRounding
 from optx._parts.frozen import unless_frozen, zero_frozen
 from optx._trees.layout import Layout
 from optx._trees.leaves import (
@@ -98,11 +99,17 @@ class Projection(Extension):
 
     @staticmethod
     def finish(flow: Flow, results: Leaves) -> Leaves:
-        if flow.returns_params or not any(present(results)):
+        if not any(present(results)):
             return results
-        new = map_leaves(_add_as_caller, flow.params, combine(results, flow.results))
-        allowed = reprojected(flow, flow.params, new)
-        return combine(results, map_leaves(_nudged, results, new, allowed))
+        is_random = bool(flow.find(RandomRounding))  # which may have crossed a bound
+        if flow.returns_params:
+            params = combine(flow.params, flow.results)
+            return reprojected(flow, params, results) if is_random else results
+        for correct in [_redirected, _nudged] if is_random else [_nudged]:
+            new = map_leaves(_add_as_caller, flow.params, combine(results, flow.results))
+            allowed = reprojected(flow, flow.params, new)
+            results = combine(results, map_leaves(correct, results, new, allowed))
+        return results
 
 
 def reprojected(flow: Flow, params: Leaves, moved: Leaves) -> Leaves:
@@ -117,6 +124,11 @@ def reprojected(flow: Flow, params: Leaves, moved: Leaves) -> Leaves:
 @jax.jit
 def _add_as_caller(param: Array, update: Array) -> Array:
     return cast_like(add(param, narrowed(update, param.dtype)), param)
+
+
+@jax.jit
+def _redirected(update: Array, new: Array, allowed: Array) -> Array:
+    return update + shard_like(difference(allowed, new), update) if is_narrow(new) else update
 
 
 @jax.jit

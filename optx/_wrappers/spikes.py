@@ -1,6 +1,5 @@
 """Skipping steps whose gradient norm or loss is far above those before it."""
 
-import warnings
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
 
@@ -14,16 +13,18 @@ from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import cast, largest, scalar_dtype
 from optx._arrays.sharding import sum_over_shards, vary_like
 from optx._config.arguments import AxisName, OneOf, Scheduled, Tree, Whole, Within
-from optx._core.chain import Inner, Wrapper
+from optx._core.chain import Inner
 from optx._core.flow import REINITIALISE, Extension, Flow, RunStep
 from optx._core.link import Sequential
 from optx._core.order import Trait
-from optx._core.records import State, record
+from optx._core.records import State, record, walk
+from optx._core.shards import check_axis_name
+from optx._optax.states import optax_kind
 from optx._stored import stored
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, is_array, is_trainable
 from optx._wrappers.guards import (
-    GUARD,
+    Guard,
     guarded,
     has_valid_weight,
     no_skips,
@@ -31,8 +32,7 @@ from optx._wrappers.guards import (
     skip_metrics,
     tally,
 )
-from optx._wrappers.skipping import call_of
-from optx._wrappers.watching import watched_norm
+from optx._wrappers.skipping import call_of, shared_norm
 
 
 @stored
@@ -69,18 +69,26 @@ class _WhoseValue(Extension):
     def around_step(
         run: RunStep, links: Sequential, flow: Flow, state: Tree
     ) -> tuple[Leaves, Tree]:
-        readers = [link._name for link in links.all if link._traits & Trait.READS_VALUE]
-        is_unsaid = any(isinstance(x, skip_spikes) and x.watch is None for x in links.all)
-        if is_unsaid and readers and flow.extra.get("value") is not None:
-            warnings.warn(
-                f"skip_spikes judges value= in place of the gradient norm, but {readers[0]} reads "
-                'value= too. Say which is meant with watch="norm", "value" or "both".',
-                stacklevel=2,
-            )
+        if flow.extra.get("value") is None:
+            return run(flow, state)
+        has_plateau = any(optax_kind(node) == "plateau" for _, node in walk(state))
+        windows = [x._sequential for x in links.all if x._traits & Trait.WINDOWS]
+        if has_plateau or links.having(Trait.CUTS_RATE):
+            _check_said(links, "which reduce_on_plateau reads too")
+        for window in windows:
+            _check_said(window, "which inside accumulate is only the last call's")
         return run(flow, state)
 
 
-class skip_spikes(Wrapper):
+def _check_said(links: Sequential, doubt: str) -> None:
+    if any(isinstance(x, skip_spikes) and x.watch is None for x in links.all):
+        raise ValueError(
+            f"skip_spikes would judge value=, {doubt}, in place of the gradient norm. Say which is "
+            'meant with watch="norm" or "value", which keep its state, or with watch="both".'
+        )
+
+
+class skip_spikes(Guard):
     """Skips a step that is not finite, or whose gradient norm is far above the recent ones.
 
         skip if x > mean + sigmas*std     of x over the last `window` finite steps
@@ -97,8 +105,9 @@ class skip_spikes(Wrapper):
         sigmas: How many standard deviations make a spike; a number or a schedule.
         window: The number of steps to compare with.
         axis_name: The `pmap` or `shard_map` axis whose devices must all decide alike.
+            `()` says that they hold separate runs.
         watch: What `x` is: the `"norm"`, the `"value"`, or `"both"`, each with its own history.
-            With `None`, it warns if it judges a `value=` that another link reads too.
+            It is required where a `value=` may be meant for another link.
 
     Examples:
         >>> tx, params = optx.skip_spikes(optx.sgd(1.0), window=8), jnp.zeros(())
@@ -117,8 +126,14 @@ class skip_spikes(Wrapper):
     watch: Annotated[str, OneOf(("norm", "value", "both"))] | None = None
 
     _record = SpikeState
-    _traits = GUARD
-    _extensions = (_WhoseValue(),)
+
+    @property
+    def _keywords(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("value",) if self.watch in ("value", "both") else ()
+
+    @property
+    def _extensions(self) -> tuple[Extension, ...]:  # type: ignore[override]
+        return (_WhoseValue(), *super()._extensions)
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -140,7 +155,8 @@ class skip_spikes(Wrapper):
                 f"a window of {history.values.shape[-1]} and {history.values.ndim} signal(s). "
                 + REINITIALISE
             )
-        flow, norm = watched_norm(self, flow, state.inner, self.axis_name)
+        check_axis_name(self._name, flow, self.axis_name)
+        flow, norm = shared_norm(flow, self.axis_name)
         is_finite = jnp.isfinite(norm.scaled) & on_all_devices(
             has_valid_weight(self, flow), self.axis_name
         )

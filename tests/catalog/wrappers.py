@@ -22,7 +22,7 @@ class within:
 PUBLIC = {
     "freeze": lambda x: optx.freeze(optx.by_path({"*b": True}, False)),
     "fused": lambda x: optx.fused(optx.skip_nonfinite(optx.chain(optx.adamw(x), optx.ema(0.9)))),
-    "masked": lambda x: optx.masked(optx.adamw(x), ONLY_W),
+    "masked": lambda x: optx.masked(optx.trace(x), ONLY_W),
     "offload": lambda x: optx.offload(optx.chain(optx.adam(x), optx.lookahead(sync_period=2))),
     "project": lambda x: optx.chain(optx.sgd(x), optx.project(within(1.5))),
     "record_norms": lambda x: optx.record_norms(optx.chain(optx.sgd(x, 0.9), optx.ema(0.9))),

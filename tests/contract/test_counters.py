@@ -1,5 +1,7 @@
 """Counters and schedules are right at their edges."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -22,8 +24,10 @@ def aged(state, count):
 @pytest.mark.catalog(where=lambda tx: "state_dtype" not in repr(tx))  # its noise follows the count
 def test_a_run_goes_on_unchanged_when_its_counters_fill(tx):
     """Against the same steps a billion earlier, at the same point of every period."""
-    tx, grads = guarded(tx), [mixed(seed) for seed in range(1, 13)]
-    _, (params, state) = steps(tx, grads, mixed())
+    # So does the noise that rounds 16-bit parameters, unless a wrapper does that.
+    draw = mixed if re.search("master_weights|kahan|stochastic", repr(tx)) else random_tree
+    tx, grads = guarded(tx), [draw(seed) for seed in range(1, 13)]
+    _, (params, state) = steps(tx, grads, draw())
     full, earlier = (
         steps(tx, grads, params, aged(state, LAST - 3 - back))[0]
         for back in (0, COMMON_PERIOD * 200_000)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import (
+    apart,
     assert_close,
     assert_same_bits,
     random_tree,
@@ -107,7 +108,7 @@ def nested(order, tx, params, grads):
 @orders
 def test_vmap_scan_and_shard_map_trace_in_any_order(tx, order):
     params = random_tree()
-    new, _ = jax.eval_shape(lambda p: nested(order, tx, p, p), params)
+    new, _ = jax.eval_shape(lambda p: nested(order, apart(tx), p, p), params)
     assert new["w"].shape[2:] == params["w"].shape
 
 
@@ -115,7 +116,7 @@ def test_vmap_scan_and_shard_map_trace_in_any_order(tx, order):
 @orders
 def test_vmap_scan_and_shard_map_give_the_same_numbers_in_any_order(order):
     tx, params, grads = optx.skip_nonfinite(recipe()), random_tree(), random_tree(1)
-    new, _ = jax.jit(lambda *a: nested(order, tx, *a))(params, grads)
+    new, _ = jax.jit(lambda *a: nested(order, apart(tx), *a))(params, grads)
     last = jax.tree.map(lambda x: jax.device_get(x)[-1, -1], new)
     assert_close(last, train(tx, params, [grads] * 3)[0])
 
@@ -123,7 +124,7 @@ def test_vmap_scan_and_shard_map_give_the_same_numbers_in_any_order(order):
 def test_a_state_made_on_each_device_can_be_a_scans_carry(tx):
     @jax.shard_map(mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"))
     def run(params):
-        return train(tx, params, [params])[0]
+        return train(apart(tx), params, [params])[0]
 
     params = random_tree(shapes={"w": (16, 4), "b": (16,)})
     assert types(jax.eval_shape(run, params)) == types(params)

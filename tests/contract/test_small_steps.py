@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, repeat, through_step
+from tests.helpers import VIEWS, assert_close, repeat, started, through_step
 
 REMEDIES = [optx.master_weights, optx.kahan, optx.stochastic_rounding]
 SPACING = 2.0**-5  # of bfloat16, from 4 to 8
@@ -84,7 +84,7 @@ def test_float32_averages_take_weights_below_their_spacing(tx):
     start, steps = jnp.array([1.0, -3.0, 1e-3, 700.0]), 20_000
     params = 1.01 * start
     state = jax.lax.fori_loop(
-        0, steps, lambda _, s: tx.step(0 * start, params, s)[1], tx.init(start)
+        0, steps, lambda _, s: tx.step(0 * start, params, s)[1], started(tx, start)
     )
     reached = np.asarray(optx.eval_params(state, params), np.float64) / np.asarray(start) - 1
     assert_close(reached, np.full(4, 0.01 * (1 - (1 - 1e-6) ** steps)), 0.03, 0)

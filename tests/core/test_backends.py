@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares
 
 
 @pytest.mark.quick("cuda-*", "tpu-*")
-@pytest.mark.parametrize(("platform", "branches"), [("cuda", 0), ("rocm", 0), ("tpu", 1)])
+@pytest.mark.parametrize(("platform", "branches"), [("cuda", 0), ("rocm", 0), ("tpu", 3)])
 def test_the_guarded_recipe(platform, branches):
     tx, params, grads = optx.skip_nonfinite(recipe()), random_tree(), gradients(8)
     theirs = ours = params, tx.init(params)

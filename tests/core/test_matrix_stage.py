@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import optx
 from optx._arrays.backends import tpu
 from optx._matrix.spread import Spread
-from tests.helpers import assert_close, random_tree
+from tests.helpers import apart, assert_close, random_tree
 
 # Five of one shape, which no mesh here divides, and one of another.
 SHAPES = {"same": 5 * [(8, 16)], "other": (16, 8), "vector": (8,)}
@@ -120,7 +120,7 @@ def test_a_model_on_each_device(how, expected):
     def models(tree):
         return jax.tree.map(lambda p: np.multiply.outer(signs, np.array(p)), tree)
 
-    params, step = models(random_tree(shapes=SHAPES)), first_step(MUON)
+    params, step = models(random_tree(shapes=SHAPES)), first_step(apart(MUON))
     if how == "pmap":
         new = jax.pmap(step)(params)
     else:

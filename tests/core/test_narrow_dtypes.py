@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, assert_same_bits, random_tree, repeat
+from tests.helpers import VIEWS, assert_close, assert_same_bits, random_tree, repeat, started
 
 views = pytest.mark.parametrize("view", VIEWS)
 
@@ -72,7 +72,7 @@ def test_kahan_keeps_steps_below_the_spacing_of_its_compensation(view):
 @pytest.mark.parametrize(("decay", "target"), [(0.9999, 2.0), (0.999999, 1.05)])
 def test_a_float32_average_does_not_stall(decay, target):
     tx, params, steps = optx.ema(decay), jnp.full(4, target), 100_000
-    state = tx.init(jnp.ones(4))
+    state = started(tx, jnp.ones(4))
     assert sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim) == params.nbytes
     state = jax.lax.fori_loop(0, steps, lambda _, s: tx.update(0 * params, s, params)[1], state)
     exact = target - (target - 1) * decay**steps

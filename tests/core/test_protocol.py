@@ -74,7 +74,7 @@ def test_a_missing_gradient_skips_its_whole_subtree(with_params):
 
 
 def test_without_parameters_updates_have_the_gradients_dtype():
-    tx = optx.adam(0.1)
+    tx = optx.scale_by_adam()
     assert tx.update(jnp.ones(2, jnp.float16), tx.init(jnp.ones(2)))[0].dtype == jnp.float16
 
 

@@ -73,7 +73,9 @@ OPTIONS = {
     "weighted-window": lambda: optx.accumulate(optx.sgd(0.1, 0.9), 2, weighted=True),
 }
 TRANSFORMATIONS = release.TRANSFORMATIONS | OPTIONS
-TRANSFORMATIONS |= {name: functools.partial(catalog.ALL[name], 0.1) for name in ENTRIES}
+TRANSFORMATIONS |= {
+    name: functools.partial((catalog.ALL | release.RETIRED)[name], 0.1) for name in ENTRIES
+}
 
 SCHEDULES = release.SCHEDULES | {
     "interpolated": lambda: optx.piecewise_interpolate_schedule("cosine", 1.0, {3: 0.5, 7: 0.1}),

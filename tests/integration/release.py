@@ -17,7 +17,7 @@ from flax import nnx
 
 import optx
 from tests.catalog import released
-from tests.helpers import gradients, random_tree, train
+from tests.helpers import gradients, random_tree, through_update, train
 
 FOLDER = pathlib.Path(__file__).parent / "release_0_1"
 CATALOG = released.PUBLIC | released.VARIANTS
@@ -61,9 +61,16 @@ def first_params():
     return random_tree() | {"b": random_tree(dtype=jnp.bfloat16)["b"]}
 
 
+# A saved transformation that `step` now refuses, and that has left the catalogue.
+RETIRED = {"masked": lambda x: optx.masked(optx.adamw(x), released.ONLY_W)}
+
+
 def step(tx, grads, params, state):
     """With every keyword that a saved transformation needs."""
-    return tx.step(grads, params, state, value=1.0, weight=2.0)
+    if isinstance(tx, optx.masked):
+        return through_update(tx, grads, params, state)
+    weight = {"weight": 2.0} if "weighted" in repr(tx) else {}
+    return tx.step(grads, params, state, value=1.0, **weight)
 
 
 def trained_state(tx):

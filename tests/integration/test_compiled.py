@@ -95,10 +95,10 @@ def test_float16_gradients_are_not_widened_all_at_once():
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_the_guarded_recipe_branches_twice(view):
-    """Once for a norm out of range, and once for lookahead's sync."""
+def test_the_guarded_recipe_branches_four_times(view):
+    """For a norm out of range, for lookahead's sync, and for the first step of both copies."""
     text = compiled(optx.skip_nonfinite(recipe()), view, shapes=[(8, 8)] * 3).as_text()
-    assert text.count(" conditional(") == 2 and " while(" not in text
+    assert text.count(" conditional(") == 4 and " while(" not in text
 
 
 def test_a_mesh_of_one_device_needs_no_more_scratch():

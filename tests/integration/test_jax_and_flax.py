@@ -170,7 +170,7 @@ def test_leaves_on_two_meshes_over_the_same_devices(tx, view):
 
 
 def test_each_device_clips_its_own_part_in_a_scan():
-    tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))
+    tx = optx.chain(optx.clip_by_global_norm(1.0, axis_name=()), optx.sgd(1.0))
 
     @jax.jit
     @jax.shard_map(

@@ -15,6 +15,7 @@ import pytest
 import optx
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, train, types
+from tests.integration import release
 
 FOLDER = pathlib.Path(__file__).parent / "format_1"
 STATEFUL = [name for name in catalog.ALL if name not in ("freeze", "identity", "set_to_zero")]
@@ -28,7 +29,7 @@ def first_params():
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_saved_state_restores_and_steps(name):
     tx, saved = (
-        catalog.ALL[name](0.1),
+        (catalog.ALL | release.RETIRED)[name](0.1),
         flax.serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes()),
     )
     fresh = tx.init(first_params())
@@ -39,9 +40,10 @@ def test_a_saved_state_restores_and_steps(name):
     restored = flax.serialization.to_state_dict(state)
     assert jax.tree.structure(restored) == jax.tree.structure(saved["state"])
     assert_same_bits(restored, saved["state"])
-    params, state = train(tx, saved["params"], GRADS[3:], state=state)
+    params, state = train(tx, saved["params"], GRADS[3:], release.step, state)
     for actual, key in ((params, "later"), (optx.eval_params(state, params), "weights")):
-        for leaf, rtol, atol in (("w", 1e-3, 1e-4), ("b", 2**-7, 1e-3)):
+        # Each of the two steps may round the bfloat16 leaf either way.
+        for leaf, rtol, atol in (("w", 1e-3, 1e-4), ("b", 2**-6, 2**-6)):
             expected = np.asarray(saved[key][leaf], float)
             noise = rounding_noise(tx, np.asarray(saved["params"][leaf], float), expected)
             assert_close(actual[leaf], expected, rtol, atol + noise)

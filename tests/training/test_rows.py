@@ -254,7 +254,7 @@ def test_a_table_that_is_not_only_looked_up(loss, message):
 def test_a_wrong_rows(rows, message):
     params = {"t": jnp.ones((4, 3))}
     with pytest.raises((TypeError, ValueError), match=f"'t'.*{message}"):
-        ADAM.step({"t": rows}, params, ADAM.init(params))
+        ADAM.step({"t": rows}, params, ADAM.init(params), conjugate=False)
 
 
 def test_an_optax_link_is_refused_unless_it_has_other_leaves():

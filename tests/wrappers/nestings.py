@@ -4,6 +4,7 @@ A model maps `(updates, params, state)` to new updates. The first two are dicts 
 out a leaf with no gradient, or a frozen one. The state starts empty, and is changed in place.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ PROJECTED = set()  # the leaves that a projection has moved inside the current l
 class Pair(NamedTuple):
     tx: optx.GradientTransformation
     model: Callable
+    frozen: frozenset = frozenset()  # their gradients reach no link, not even an earlier one
 
 
 def only(tree, keys):
@@ -102,7 +104,11 @@ def chain(rng, *pairs):
             u = run(pair, u, p, s, i)
         return u
 
-    return Pair(optx.chain(*(pair.tx for pair in pairs)), model)
+    return Pair(
+        optx.chain(*(pair.tx for pair in pairs)),
+        model,
+        frozenset().union(*(x.frozen for x in pairs)),
+    )
 
 
 def lookahead(rng, inner):
@@ -123,7 +129,9 @@ def lookahead(rng, inner):
                 del s["inner"]
         return u
 
-    return Pair(optx.lookahead(inner.tx, period, 0.6, resets, momentum=momentum), model)
+    return Pair(
+        optx.lookahead(inner.tx, period, 0.6, resets, momentum=momentum), model, inner.frozen
+    )
 
 
 def accumulate(rng, inner):
@@ -135,7 +143,7 @@ def accumulate(rng, inner):
         keys = {k for grads in window for k in grads}
         return run(inner, {k: sum(g.get(k, 0) for g in window) / 2 for k in keys}, p, s)
 
-    return Pair(optx.accumulate(inner.tx, 2), model)
+    return Pair(optx.accumulate(inner.tx, 2), model, inner.frozen)
 
 
 def guard(rng, inner):
@@ -144,8 +152,9 @@ def guard(rng, inner):
             return run(inner, u, p, s)
         return {k: np.zeros(2) for k in u}
 
-    wrap = rng.choice([optx.skip_nonfinite, optx.skip_spikes])  # too few steps for any spike
-    return Pair(wrap(inner.tx), model)
+    spikes = functools.partial(optx.skip_spikes, watch="norm")  # too few steps for any spike
+    wrap = rng.choice([optx.skip_nonfinite, spikes])
+    return Pair(wrap(inner.tx), model, inner.frozen)
 
 
 def _some_leaves(rng):
@@ -156,9 +165,13 @@ def masked(rng, inner):
     own = _some_leaves(rng)
 
     def model(u, p, s):
-        return only(u, set(LEAVES) - set(own)) | run(inner, only(u, own), only(p, own), s)
+        return {k: -0.5 * g for k, g in u.items() if k not in own} | run(
+            inner, only(u, own), only(p, own), s
+        )
 
-    return Pair(optx.masked(inner.tx, {k: k in own for k in LEAVES}), model)
+    others = optx.masked(optx.scale(-0.5), {k: k not in own for k in LEAVES})
+    tx = optx.chain(others, optx.masked(inner.tx, {k: k in own for k in LEAVES}))
+    return Pair(tx, model, inner.frozen & set(own))
 
 
 def partition(rng, first, second):
@@ -170,7 +183,11 @@ def partition(rng, first, second):
         return ours | run(second, only(u, rest), only(p, rest), s, 2)
 
     labels = {k: 1 if k in own else 2 for k in LEAVES}
-    return Pair(optx.partition({1: first.tx, 2: second.tx}, labels), model)
+    return Pair(
+        optx.partition({1: first.tx, 2: second.tx}, labels),
+        model,
+        first.frozen & set(own) | second.frozen & rest,
+    )
 
 
 def frozen(rng, inner):
@@ -179,21 +196,30 @@ def frozen(rng, inner):
     def model(u, p, s):
         return run(inner, only(u, own), only(p, own), s)
 
-    return Pair(optx.chain(optx.freeze({k: k not in own for k in LEAVES}), inner.tx), model)
+    return Pair(
+        optx.chain(optx.freeze({k: k not in own for k in LEAVES}), inner.tx),
+        model,
+        inner.frozen | set(LEAVES) - set(own),
+    )
 
 
 def unchanged(rng, inner):
     """Wrappers that change no number of float32 training."""
     wrap = rng.choice([optx.record_norms, optx.master_weights, optx.kahan])
-    return Pair(wrap(inner.tx), inner.model)
+    return Pair(wrap(inner.tx), inner.model, inner.frozen)
 
 
 def draw(rng, depth):
     """A nesting that optx accepts."""
+    tx, model, hidden = _draw(rng, depth)
+    return Pair(tx, lambda u, p, s: model(only(u, set(LEAVES) - hidden), p, s), hidden)
+
+
+def _draw(rng, depth):
     if depth == 0:
         return rng.choice([sgd, adamw])(rng)
     while True:
-        inner = draw(rng, depth - 1)
+        inner = _draw(rng, depth - 1)
         try:
             match rng.integers(10):
                 case 0:
@@ -201,7 +227,7 @@ def draw(rng, depth):
                 case 1:
                     return chain(rng, inner, rng.choice([clip, project])(rng))
                 case 2:
-                    return partition(rng, inner, draw(rng, rng.integers(depth)))
+                    return partition(rng, inner, _draw(rng, rng.integers(depth)))
                 case 3:
                     return chain(rng, inner, ema(rng))
             wrappers = [lookahead, accumulate, guard, guard, masked, frozen, unchanged]

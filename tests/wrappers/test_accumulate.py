@@ -57,7 +57,8 @@ def test_a_weighted_sum():
 @pytest.mark.parametrize("weighted, short", [(False, 15), (True, 17.5)])
 def test_a_flush_closes_a_short_window_and_the_next_is_whole(weighted, short):
     tx = optx.accumulate(optx.sgd(1.0), 3, weighted=weighted)
-    path, _ = run(tx, [10, 20, 1, 2, 3], weight=[1, 3, 2, 2, 2], flush=np.arange(5) == 1)
+    weights = {"weight": [1, 3, 2, 2, 2]} if weighted else {}
+    path, _ = run(tx, [10, 20, 1, 2, 3], **weights, flush=np.arange(5) == 1)
     assert_close(path, -np.array([0, short, short, short, short + 2]))
 
 
@@ -129,7 +130,7 @@ def test_a_fractional_length_rounds_up():
     "extra, message",
     [
         ({}, "needs weight="),
-        ({"weights": 1}, "needs weight="),
+        ({"weights": 1}, "Did you mean weight="),
         ({"weight": -1}, "weight"),
         ({"weight": np.nan}, "weight"),
         ({"weight": np.ones(2)}, "weight"),
@@ -147,7 +148,7 @@ def test_a_state_from_other_options_is_refused():
     scheduled = optx.accumulate(optx.sgd(1.0), optx.constant_schedule(3))
     for tx, other in [(plain, WEIGHTED), (WEIGHTED, plain), (WEIGHTED, scheduled)]:
         with pytest.raises(ValueError, match="carry_over"):
-            tx.step(1.0, 1.0, other.init(1.0), weight=1)
+            tx.step(1.0, 1.0, other.init(1.0), **({"weight": 1} if tx.weighted else {}))
 
 
 def test_a_weighted_window_inside_an_unweighted_one_is_refused():
@@ -183,12 +184,6 @@ def test_that_sum_reaches_the_wrappers_around_it(view):
     params = [jnp.zeros((), jnp.bfloat16)] * 2
     carry = view(tx, [1.0, 1.0], params, tx.init(params))
     assert view(tx, [3.0, None], *carry)[0] == [-2, -0.5]
-
-
-def test_without_parameters_a_sum_that_may_be_dropped_is_named():
-    tx = optx.accumulate(optx.sgd(1.0), 2)
-    with pytest.warns(UserWarning, match="None for 'b'.*Pass params"):
-        tx.update({"a": 1.0, "b": None}, tx.init({"a": 0.0, "b": 0.0}))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

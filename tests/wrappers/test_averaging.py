@@ -7,7 +7,15 @@ import optax
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, assert_same_bits, gradients, random_tree, train
+from tests.helpers import (
+    VIEWS,
+    assert_close,
+    assert_same_bits,
+    gradients,
+    random_tree,
+    started,
+    train,
+)
 
 GRADS = gradients(14, shapes=(3,))
 START = random_tree(shapes=(3,))
@@ -116,7 +124,7 @@ def test_ema_follows_masked_leaves_at_no_cost():
 
 def test_ema_alone_averages_bfloat16_without_stalling():
     tx, moved = optx.ema(0.999), jnp.full(2, 2, jnp.bfloat16)
-    state = tx.init(jnp.ones(2, jnp.bfloat16))
+    state = started(tx, jnp.ones(2, jnp.bfloat16))
     state = jax.lax.fori_loop(0, 2000, lambda _, s: tx.update(0 * moved, s, moved)[1], state)
     assert_close(state["ema"].average, np.full(2, 2 - 0.999**2000), 1e-4)
     assert optx.eval_params(state, moved).dtype == jnp.bfloat16
@@ -125,7 +133,7 @@ def test_ema_alone_averages_bfloat16_without_stalling():
 @pytest.mark.parametrize(("decay", "target"), [(0.9999, 2.0), (0.999999, 1.05)])
 def test_a_bfloat16_average_does_not_stall(decay, target):
     tx, steps, moved = optx.ema(decay, state_dtype="bfloat16"), 10_000, jnp.full(1000, target)
-    state = tx.init(jnp.ones(1000))
+    state = started(tx, jnp.ones(1000))
     state = jax.lax.fori_loop(0, steps, lambda _, s: tx.step(0 * moved, moved, s)[1], state)
     average = np.asarray(state["ema"].average)
     assert average.nbytes == 2 * average.size

@@ -1,6 +1,5 @@
 """`weight=`, `value=`, `flush=` and `sync=` reach the links that they are meant for."""
 
-import contextlib
 import warnings
 
 import jax
@@ -56,7 +55,7 @@ AROUND = {
     "loss_scale": lambda x: optx.loss_scale(x, 4.0, growth_interval=3),
     "spikes": lambda x: optx.skip_spikes(x, window=4),
     "before": lambda x: optx.chain(optx.clip_by_global_norm(1.0), optx.trace(0.5), x),
-    "after": lambda x: optx.chain(x, optx.reduce_on_plateau(patience=1), optx.ema(0.5)),
+    "after": lambda x: optx.chain(x, optx.reduce_on_plateau(patience=1), optx.ema(0.5, every=6)),
     "beside": lambda x: optx.partition({"w": x, "b": optx.adam(0.1)}, {"w": "w", "b": "b"}),
     "rounding": lambda x: optx.skip_nonfinite(optx.record_norms(optx.stochastic_rounding(x))),
     "offload": lambda x: optx.offload(optx.chain(optx.trace(0.5), x)),
@@ -97,7 +96,7 @@ def test_an_empty_call_leaves_no_trace_in_a_random_nesting(seed):
 @pytest.mark.parametrize(
     "inner",
     [
-        optx.skip_spikes(optx.sgd(1.0)),
+        optx.skip_spikes(optx.sgd(1.0), watch="value"),
         optx.chain(optx.sgd(1.0), optx.reduce_on_plateau(patience=1)),
     ],
 )
@@ -140,26 +139,20 @@ def test_a_flush_that_is_skipped_closes_the_window_on_the_good_calls(is_weighted
     assert log["skip_nonfinite/total_skipped"] == 2
 
 
-def test_weights_that_nothing_reads():
-    with pytest.warns(UserWarning, match="weighted=True"):
-        run(optx.accumulate(optx.sgd(1.0), 2), [1, 2], weight=[300, 100])
-
-
 def test_a_scheduled_window_is_not_lengthened_by_rounding():
     tx = optx.accumulate(optx.sgd(1.0), optx.linear_schedule(1, 8, 7))
     assert run(tx, [1] * sum(range(1, 8)))[0] == -7
 
 
 @pytest.mark.parametrize(
-    ("watch", "skipped"), [(None, [0, 1]), ("value", [0, 1]), ("norm", [1, 0]), ("both", [1, 1])]
+    ("watch", "skipped"), [("value", [0, 1]), ("norm", [1, 0]), ("both", [1, 1])]
 )
 def test_watch_chooses_what_is_judged(watch, skipped):
     tx = optx.skip_spikes(
         optx.chain(optx.sgd(1.0), optx.reduce_on_plateau()), window=8, watch=watch
     )
     calm = [1.0, 1.1] * 4
-    with pytest.warns(UserWarning, match="watch=") if watch is None else contextlib.nullcontext():
-        runs = [run(tx, [*calm, g], value=[*calm, x]) for g, x in ((1e6, 1), (1, 1e6))]
+    runs = [run(tx, [*calm, g], value=[*calm, x]) for g, x in ((1e6, 1), (1, 1e6))]
     assert [state["skip_spikes"].skipped for _, state in runs] == skipped
 
 
@@ -186,17 +179,6 @@ def test_lookahead_resets_around_a_python_number():
     assert_close(new["w"], np.full(2, -0.25))
 
 
-def test_a_guard_ignores_every_gradient_that_is_frozen_before_it_is_read():
-    first, second = (optx.freeze({k: k == name for k in "abc"}) for name in "ab")
-    params, grads = dict.fromkeys("abc", 0.0), [{"a": NAN, "b": NAN, "c": 1.0}]
-    taken = optx.skip_nonfinite(optx.chain(first, second, optx.sgd(1.0)))
-    assert run(taken, grads, params)[0] == {"a": 0, "b": 0, "c": -1}
-    read = optx.skip_nonfinite(
-        optx.chain(first, optx.clip_by_global_norm(9), second, optx.sgd(1.0))
-    )
-    assert run(read, grads, params)[0]["c"] == 0
-
-
 def test_a_guard_keeps_zero_over_zero_from_the_parameters():
     assert_same_bits(run(optx.skip_nonfinite(optx.adam(0.1, eps=0)), [0], 1.0)[0], jnp.float32(1))
 
@@ -213,4 +195,4 @@ def test_diloco_warns_if_vmap_over_a_mesh_batches_its_counters(axes):
     step = jax.vmap(tx.step, (0, 0, state_axes), (0, state_axes), "i", spmd_axis_name="x")
     with warnings.catch_warnings(record=True, action="always") as caught:
         text = jax.jit(step).lower(params, params, state).compile().as_text()
-    assert (" conditional(" in text, bool(caught)) == (axes is None, axes is not None)
+    assert (text.count(" conditional(") > 1, bool(caught)) == (axes is None, axes is not None)

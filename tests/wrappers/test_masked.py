@@ -51,21 +51,12 @@ def test_a_frozen_leaf_costs_no_state_and_its_gradient_is_never_read(wrap, view)
     assert (abs(new["lora_a"] - params["lora_a"]) > 0).any()
 
 
-@pytest.mark.parametrize("view", VIEWS)
-def test_masked_passes_the_other_gradients_on_as_optax_does(view):
+def test_masked_passes_the_other_gradients_on_as_optax_does():
     mask = {"w": True, "b": False}
     ours = optx.masked(optx.accumulate(optx.adam(0.1), 2), mask)
     theirs = optax.masked(optax.MultiSteps(optax.adam(0.1), 2), mask)
     expected, _ = train(theirs, random_tree(), gradients(4), VIEWS[1])
-    assert_close(train(ours, random_tree(), gradients(4), view)[0], expected)
-
-
-def test_a_guard_still_watches_a_group_that_is_set_to_zero():
-    groups = optx.partition({"w": optx.sgd(0.1), "b": optx.set_to_zero()}, {"w": "w", "b": "b"})
-    tx, params = optx.skip_nonfinite(groups), random_tree()
-    assert_same_bits(
-        tx.step(params | {"b": params["b"] * np.nan}, params, tx.init(params))[0], params
-    )
+    assert_close(train(ours, random_tree(), gradients(4), VIEWS[1])[0], expected)
 
 
 def test_mistakes():

@@ -34,7 +34,7 @@ def test_matches_optax(view, inner):
         FROZEN_BODY,
         optx.chain(FROZEN_BODY, optx.add_decayed_weights(-0.1), optax.trace(0.5), optx.ema()),
         optx.lookahead(FROZEN_BODY, 2, reset_state=True),
-        optx.chain(optx.accumulate(FROZEN_BODY, 2), optx.ema()),
+        optx.chain(optx.accumulate(FROZEN_BODY, 2), optx.ema(every=2)),
         optx.skip_nonfinite(optx.master_weights(FROZEN_BODY)),
         optx.kahan(FROZEN_BODY),
         optx.stochastic_rounding(FROZEN_BODY),

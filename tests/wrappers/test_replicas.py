@@ -168,7 +168,7 @@ def test_a_guard_that_would_stop_the_clock_is_refused():
         run(tx, GRADS)
 
 
-def test_one_copy_of_the_parameters_is_pointed_out():
+def test_one_copy_of_the_parameters_is_refused():
     mesh, tx = jax.make_mesh((REPLICAS,), ("replica",), (AxisType.Auto,)), diloco(fast())
 
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("replica")), out_specs=P())
@@ -176,7 +176,7 @@ def test_one_copy_of_the_parameters_is_pointed_out():
         grads = jax.grad(lambda p: jnp.sum(p * batch))(params)
         return tx.step(grads, params, tx.init(params))[0]
 
-    with pytest.warns(UserWarning, match="cannot train apart"):
+    with pytest.raises(ValueError, match="cannot train apart"):
         jax.eval_shape(step, START, GRADS)
 
 

@@ -18,9 +18,9 @@ from optx._arrays.backends.gpu import GPU
 from optx._arrays.backends.tpu import TPU
 from optx._arrays.branching import branch, select
 from optx._arrays.host import is_on_host
-from optx._arrays.sharding import is_explicit
+from optx._arrays.sharding import is_explicit, varying_axes
 from optx._arrays.squares import Norm
-from optx._config.arguments import is_staging, is_traced
+from optx._config.arguments import Tree, is_staging, is_traced
 from optx._trees.leaves import Leaves
 
 T = TypeVar("T")
@@ -128,6 +128,14 @@ def leaf_keys(key: Array | None, leaves: Leaves) -> Leaves:
 @jax.jit(static_argnums=1)
 def _split_key(key: Array, count: int) -> list[Array]:
     return dispatch(lambda backend: backend.split_key, key, count)
+
+
+def after(earlier: list[Array], x: Tree) -> Tree:
+    """The scalar `x`, ready once the `earlier` ones are, on hardware where that saves a copy."""
+    if not is_traced(x) or any(varying_axes(y) - varying_axes(x) for y in earlier):
+        return x
+    with job_scope("wait"):
+        return _wait(earlier, x)
 
 
 class Serializer:

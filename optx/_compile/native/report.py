@@ -26,7 +26,7 @@ def roles(tx: Link, layout: Layout, params: Leaves, state: Tree) -> dict[str, Le
     found: dict[str, set[int]] = collections.defaultdict(set)
 
     def trace(grads: Leaves, params: Leaves, state: Tree) -> None:
-        extra = {"value": 1.0, "weight": 1.0}  # for the links that need them
+        extra = dict.fromkeys(tx._sequential.keywords & {"value", "weight"}, 1.0)
         start = enter(layout.build(grads), layout.build(params), extra, True)
         links = [x for x in tx._sequential.extensions if not isinstance(x, NativeLoops)]
         traced = Traced(lambda: tx._results(start.extended(*links), state))

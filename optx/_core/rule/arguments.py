@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from optx._arrays.arithmetic import safe_divide
 from optx._arrays.counters import at_step
 from optx._arrays.dtypes import cast
 from optx._config.arguments import Within
@@ -52,9 +54,18 @@ def shared_values(
         if callable(value) or (isinstance(value, Array) and value.dtype.kind != "i"):
             value = at_step(f"{rule.__name__}: {name}", value, state.steps, dtype)
         if name == "learning_rate" and state.pinned_rate is not None:
-            value = rate_in_force(value, state.pinned_rate)
+            own_rate, value = value, rate_in_force(value, state.pinned_rate)
         setattr(h, name, tuple(value) if isinstance(value, list) else value)
+    for name in rule._other_rates:
+        if getattr(h, name) is not None and state.pinned_rate is not None:
+            setattr(h, name, _in_proportion(getattr(h, name), own_rate, state.pinned_rate))
     return h
+
+
+@jax.jit
+def _in_proportion(rate: ArrayLike, own: ArrayLike, pinned: Array) -> Array:
+    """A second rate, scaled as a pin scales the rule's `own`."""
+    return jnp.where(pinned < 0, 1, safe_divide(pinned, own, pinned > 0)) * rate
 
 
 def as_inputs(rule: type[RuleHooks], h: Hyper, dtype: DTypeLike) -> None:

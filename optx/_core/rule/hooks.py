@@ -38,6 +38,11 @@ class RuleHooks:
     """Whether `apply` needs scratch memory the size of a leaf, as for a norm of its own update.
     Large leaves then run one at a time, on hardware where that saves memory."""
 
+    _other_rates: ClassVar[tuple[str, ...]] = ()  # the arguments that a pinned rate scales too
+    _needs_whole_leaves: ClassVar[bool | None] = None  # by default, as its other hooks suggest
+    _weights_slot: ClassVar[str | None] = None  # the one that starts as a copy of the weights
+    _is_linear: ClassVar[bool] = False  # whether its step is in proportion to the gradients
+
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
         """The initial state for parameter `p`, by name.
@@ -80,7 +85,7 @@ class RuleHooks:
 
     @staticmethod
     def check_leaves(leaves: Mapping[str, tuple[tuple[int, ...], Hyper]]) -> None:
-        """Runs in `init`, to warn or to raise. `leaves` has each leaf's shape and `h`, by path."""
+        """Runs in `init`, and may raise. `leaves` has each leaf's shape and `h`, by path."""
 
     @staticmethod
     def describe_leaf(h: Hyper) -> list[str] | None:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-import warnings
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -29,13 +29,14 @@ from optx._config.arguments import (
 )
 from optx._core.flow import REINITIALISE, Flow, params_needed
 from optx._core.link import Link
-from optx._core.order import Trait
+from optx._core.order import TO_RESUME, Trait
 from optx._core.rule import arguments, kernels
 from optx._core.rule.hooks import RuleHooks
-from optx._core.rule.hyper import Hyper, extended
+from optx._core.rule.hyper import Hyper
 from optx._core.rule.kernels import Leaf
 from optx._core.rule.state import NOT_PINNED, RuleState
-from optx._core.stale import warn_if_stale
+from optx._core.shards import shard_axes
+from optx._core.stale import check_not_stale
 from optx._stored import is_ours
 from optx._trees.boxes import refit_boxes
 from optx._trees.layout import Layout
@@ -56,9 +57,6 @@ class LeafRule(RuleHooks, Link):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._traits = Trait.RESCALES if cls.only_rescales else Trait.MOVES
-        cls._traits |= Trait.TRACKS if cls.tracks_params else Trait.NONE
-        cls._traits |= Trait.SELECTS
         for name in ("slots", "prepare", "apply"):
             if name in vars(cls) and not isinstance(vars(cls)[name], staticmethod | classmethod):
                 raise TypeError(
@@ -69,7 +67,26 @@ class LeafRule(RuleHooks, Link):
     def __post_init__(self) -> None:
         super().__post_init__()
         for mistake in self._mistakes():
-            warnings.warn(f"{self._name}: {mistake}", stacklevel=3)
+            raise TypeError(f"{self._name}: {mistake}")
+
+    @functools.cached_property
+    def _traits(self) -> Trait:  # type: ignore[override]
+        is_rule = not self.only_rescales
+        # A user's rule may call its rate anything.
+        descends = self._has_rate or (is_rule and not is_ours(type(self)))
+        traits = {
+            Trait.MOVES if is_rule else Trait.RESCALES: True,
+            Trait.TRACKS: self.tracks_params,
+            Trait.DESCENDS: descends,
+            Trait.HAS_RATE: self._has_rate and getattr(self, "flip_sign", True) is True,
+            Trait.NEEDS_RATE: self._leaves_rate_to_others,
+            Trait.NORMALIZES: is_rule and not self._is_linear,
+            Trait.MAXIMIZES: getattr(self, "maximize", None) is True,
+        }
+        return functools.reduce(operator.or_, filter(traits.get, traits), self._own_traits())
+
+    def _own_traits(self) -> Trait:
+        return Trait.SELECTS
 
     def _mistakes(self) -> Iterator[str]:
         """What a subclass defines that would have no effect, or would hide something else."""
@@ -86,11 +103,15 @@ class LeafRule(RuleHooks, Link):
 
     def hyperparameters(self) -> dict[str, Any]:
         """What goes into `h`: the arguments. Override it to change or add numbers and schedules."""
-        values = self._fields()
+        return self._fields() | ({"learning_rate": -1.0} if self._leaves_rate_to_others else {})
+
+    @property
+    def _leaves_rate_to_others(self) -> bool:
         field = self.__dataclass_fields__.get("learning_rate")
-        if field is not None and field.type == LearningRate and not self._has_rate:
-            values["learning_rate"] = -1.0
-        return values
+        return field is not None and field.type == LearningRate and not self._has_rate
+
+    def _per_leaf(self, layout: Layout, leaves: Leaves) -> arguments.PerLeaf:
+        return arguments.per_leaf_values(type(self), self.hyperparameters(), layout, leaves)
 
     @property
     def _has_rate(self) -> bool:
@@ -100,7 +121,7 @@ class LeafRule(RuleHooks, Link):
         self, state: RuleState, layout: Layout, leaves: Leaves, dtype: DTypeLike
     ) -> tuple[Hyper, arguments.PerLeaf]:
         rule, values = type(self), self.hyperparameters()
-        per_leaf = arguments.per_leaf_values(rule, values, layout, leaves)
+        per_leaf = self._per_leaf(layout, leaves)
         shared = {name: value for name, value in values.items() if name not in per_leaf}
         h = arguments.shared_values(rule, shared, state, dtype)
         if not is_traced(h.t) and not any(map(is_traced, leaves)):
@@ -120,10 +141,8 @@ class LeafRule(RuleHooks, Link):
         h, per_leaf = self._arguments_at(state, layout, params, dtype)
         hypers = arguments.for_each_leaf(h, per_leaf, params)
         if self._defines("check_leaves"):
-            holders = _holders(layout)
-            checked = {i: extended(x, {"_holder": holders[i]}) for i, x in hypers.items()}
             self.check_leaves(
-                {"/".join(layout.paths[i]): (params[i].shape, x) for i, x in checked.items()}
+                {"/".join(layout.paths[i]): (params[i].shape, x) for i, x in hypers.items()}
             )
         rows = {i: kernels.init_leaf(type(self), params[i], hyper) for i, hyper in hypers.items()}
         names = {name for row in rows.values() for name in row}
@@ -140,7 +159,8 @@ class LeafRule(RuleHooks, Link):
         layout, size, pinned = flow.layout, len(flow.updates), state.pinned_rate
         if self._has_rate == (pinned is None) or state.scalars.keys() != self._scalars().keys():
             raise ValueError(f"This is not the state of {self!r}. {REINITIALISE}")
-        dtype = scalar_dtype([*flow.params, *flow.updates])
+        self._check_whole_leaves(flow, state)
+        state, dtype = state.revived(), scalar_dtype([*flow.params, *flow.updates])
         h, per_leaf = self._arguments_at(state, layout, flow.updates, dtype)
         for kind in flow.kinds:
             per_leaf |= kind.leaf_arguments(flow)
@@ -170,12 +190,33 @@ class LeafRule(RuleHooks, Link):
             scalars={k: _in_place_of(x, getattr(h, k)) for k, x in state.scalars.items()},
         )
 
+    def _check_whole_leaves(self, flow: Flow, state: RuleState) -> None:
+        if (axes := shard_axes(flow, flow.updates)) and self._mixes_elements(flow, state):
+            raise ValueError(
+                f"{self._name} needs whole leaves, but got gradients that differ along {axes} "
+                "under shard_map. If they are shards, step outside shard_map, under jit. If the "
+                "devices hold separate runs, say so with axis_name=() on a clip or a guard, such "
+                "as clip_by_global_norm(float('inf'), axis_name=())." + TO_RESUME
+            )
+
+    def _mixes_elements(self, flow: Flow, state: RuleState) -> bool:
+        if self._needs_whole_leaves is not None:
+            return self._needs_whole_leaves
+        if self.has_temporaries or self._defines("sum_over_leaves"):
+            return True
+        if is_ours(type(self)):
+            return False
+        from optx._compile.rows import steps_by_row
+
+        shards = (i for i, g in enumerate(flow.updates) if shard_axes(flow, [g]))
+        return not all(steps_by_row(self, flow, state, i) for i in shards)
+
     def _slots_by_leaf(self, flow: Flow, state: RuleState) -> dict[int, Stored]:
         """The slots of each leaf that has a gradient. `_column` turns them back into trees."""
         noun = f"state of {self._name}"
         columns = {name: flow.layout.read(tree, noun) for name, tree in state.slots.items()}
         if columns and self._defines("eval_weights"):
-            warn_if_stale(self._name, flow, next(iter(columns.values())))
+            check_not_stale(self._name, flow, next(iter(columns.values())))
         return {
             i: {name: column[i] for name, column in columns.items() if column[i] is not None}
             for i, g in enumerate(flow.updates)
@@ -237,7 +278,7 @@ class LeafRule(RuleHooks, Link):
 
     def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
         values = self.hyperparameters()
-        per_leaf = arguments.per_leaf_values(type(self), values, layout, params)
+        per_leaf = self._per_leaf(layout, params)
         roles: dict[str, Leaves] = collections.defaultdict(lambda: [None] * len(params))
         for i, param in enumerate(params):
             if param is not None:
@@ -248,6 +289,12 @@ class LeafRule(RuleHooks, Link):
         return dict(sorted(roles.items(), key=lambda item: item[0] == "decays"))
 
 
+def subclasses(base: type[LeafRule]) -> Iterator[type[LeafRule]]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from subclasses(cls)
+
+
 def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
     if "learning_rate" in h:
         yield "trains"
@@ -256,18 +303,6 @@ def _usual_roles(h: Mapping[str, object]) -> Iterable[str]:
         h.get("weight_decay", h.get("weight_decay_rate"))
     ):
         yield "decays"
-
-
-def _holders(layout: Layout) -> list[type]:
-    """For each leaf, the class of the node that holds it."""
-    nodes: dict[jax.tree_util.KeyPath, type] = {}
-
-    def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
-        nodes[keys] = type(node)
-        return node is None
-
-    leaves = jax.tree.leaves_with_path(layout.tree, visit, is_leaf_takes_path=True)
-    return [nodes[keys[:-1]] for keys, _ in leaves]
 
 
 def _in_place_of(old: Array, new: Array) -> Array:

@@ -1,5 +1,6 @@
 """A rule's record."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,17 @@ def rate_in_force(rate: ArrayLike, pinned: Array) -> Array:
     return jnp.where(pinned < 0, cast(rate, pinned.dtype), pinned)
 
 
+@jax.jit
+def is_zeroed(*scalars: Array) -> Array:
+    """Whether a record was reset with `zeros_like`, judging by scalars that are never all 0."""
+    return functools.reduce(jnp.logical_and, (x == 0 for x in scalars))
+
+
+@jax.jit
+def _pin_unless_zeroed(pinned: Array, *others: Array) -> Array:
+    return jnp.where(is_zeroed(pinned, *others), NOT_PINNED, pinned)
+
+
 @record(slots="slots")
 class RuleState(NamedTuple):
     steps: Array
@@ -28,6 +40,16 @@ class RuleState(NamedTuple):
     pinned_rate: Array | None
     slots: dict[str, Tree]
     scalars: dict[str, Array]
+
+    def is_new(self) -> Array:
+        return is_zeroed(self.age)
+
+    def revived(self) -> "RuleState":
+        """This record, in which a reset with `zeros_like` does not pass for a pin at 0."""
+        if self.pinned_rate is None:
+            return self
+        pin = _pin_unless_zeroed(self.pinned_rate, self.steps, self.age, self.learning_rate)
+        return self._replace(pinned_rate=pin)
 
     def metrics(self) -> dict[str, Array]:
         if self.pinned_rate is None or self.learning_rate is None:
