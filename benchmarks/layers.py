@@ -47,7 +47,17 @@ SETUPS = {
 }
 
 
-def steps(ours, theirs):
+def clipped(library):
+    return library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3))
+
+
+FLAX_SETUPS = {
+    "Flax transformer, AdamW": (optx.adamw(1e-3), optax.adamw(1e-3)),
+    "Flax transformer, clip + AdamW": (clipped(optx), clipped(optax)),
+}
+
+
+def steps(ours, theirs, loss=loss):
     """For each way to take a step, its optimizer and a function of `(x, (params, state))`."""
 
     def in_backward_pass(x, carry):

@@ -1,10 +1,11 @@
 """Times and peaks of steps that never hold the whole gradient, on the device that JAX finds.
 
-python -m benchmarks.memory [layers | rows]
+python -m benchmarks.memory [layers | flax | tracing | rows]
 """
 
 import argparse
-import math
+import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import optax
 import torch
 
 import optx
-from benchmarks import layers
+from benchmarks import flax_model, layers
 from benchmarks.speed import sample
 
 ROWS, WIDTH = 1024, 64
@@ -25,35 +26,72 @@ def repeating(function, inputs, carry):
     return compiled, lambda: held.append(jax.block_until_ready(compiled(inputs, held.pop())))
 
 
-def stack_of_layers():
-    print(
-        "| Set-up | Step | Peak bytes a parameter | Seconds | Against optx step |\n"
-        + "|---" * 5
-        + "|"
-    )
-    x = jax.random.normal(jax.random.key(0), (layers.TOKENS, layers.WIDTH))
-    clipped = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(1e-3))
-    setups = layers.SETUPS | {"float32 clip + AdamW": (jnp.float32, clipped, None)}
-    for name, (dtype, ours, theirs) in setups.items():
-        shapes, peaks, calls = layers.shapes(dtype), {}, {}
-        count = sum(math.prod(shape.shape) for shape in shapes.values())
-        for way, (tx, step) in list(layers.steps(ours, theirs).items())[:2]:
-            layer = {
-                k: 0.01 * jax.random.normal(jax.random.key(1), s.shape[1:], dtype)
-                for k, s in shapes.items()
-            }
-            params = {k: jnp.tile(w, (layers.LAYERS, 1, 1)) for k, w in layer.items()}
-            compiled, calls[way] = repeating(step, x, (params, jax.jit(tx.init)(params)))
-            peaks[way] = layers.peak(compiled) / count
-        times, _ = sample(
-            calls, getattr(ours, "every", 1), least_rounds=2 if hasattr(ours, "every") else 5
+def compare(name, steps, x, init):
+    """Prints the peak and the time of `make_step` and of the ordinary step."""
+    memory, calls = {}, {}
+    for way, (tx, step) in list(steps.items())[:2]:
+        params = init()
+        leaves = jax.tree.leaves(params)
+        count, size = sum(p.size for p in leaves), sum(p.nbytes for p in leaves)
+        compiled, calls[way] = repeating(step, x, (params, jax.jit(tx.init)(params)))
+        scratch = compiled.memory_analysis().temp_size_in_bytes / size
+        memory[way] = f"{layers.peak(compiled) / count:.2f} | {scratch:.0%}"
+    every = getattr(tx, "every", 1)
+    times, _ = sample(calls, every, least_rounds=2 if every > 1 else 5)
+    for way, own in times.items():
+        ratio = np.median(own / times["optx step"])
+        print(
+            f"| {name} | {way} | {memory[way]} | {np.median(own):.2f} | {ratio:.2f} |", flush=True
         )
-        for way, own in times.items():
-            ratio = np.median(own / times["optx step"])
-            print(
-                f"| {name} | {way} | {peaks[way]:.2f} | {np.median(own):.2f} | {ratio:.2f} |",
-                flush=True,
-            )
+
+
+HEADER = "| Set-up | Step | Peak bytes a parameter | Scratch | Seconds | Against optx step |\n"
+HEADER += "|---" * 6 + "|"
+
+
+def stack_of_layers():
+    def init(dtype):
+        def stack(like):
+            layer = 0.01 * jax.random.normal(jax.random.key(1), like.shape[1:], dtype)
+            return jnp.tile(layer, (layers.LAYERS, 1, 1))
+
+        return jax.tree.map(stack, layers.shapes(dtype))
+
+    print(HEADER)
+    x = jax.random.normal(jax.random.key(0), (layers.TOKENS, layers.WIDTH))
+    setups = layers.SETUPS | {"float32 clip + AdamW": (jnp.float32, layers.clipped(optx), None)}
+    for name, (dtype, *optimizers) in setups.items():
+        compare(name, layers.steps(*optimizers), x, functools.partial(init, dtype))
+
+
+def flax_transformer():
+    print(HEADER)
+    for name, optimizers in layers.FLAX_SETUPS.items():
+        steps = layers.steps(*optimizers, flax_model.loss)
+        compare(name, steps, flax_model.tokens(), jax.jit(flax_model.init))
+
+
+def tracing():
+    """The time to trace and lower a step for 100 stacked leaves."""
+
+    def loss(params, x):
+        def block(x, weights):
+            return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x), None
+
+        return optx.scan_layers(block, x, params)[0].sum()
+
+    params, x = [jnp.ones((4, 32, 32)) for _ in range(100)], jnp.ones((2, 32))
+    print("| Optimizer | make_step, s | jax.grad and Optax, s |\n|---|---|---|")
+    for name, optimizers in layers.FLAX_SETUPS.items():
+        steps, seconds = layers.steps(*optimizers, loss), {"make_step": [], "Optax": []}
+        for way in 3 * list(seconds):
+            tx, step = steps[way]
+            state = tx.init(params)
+            jax.clear_caches()
+            began = time.process_time()
+            jax.jit(step).lower(x, (params, state))
+            seconds[way].append(time.process_time() - began)
+        print("|", name.split(", ")[1], *(f"| {min(x):.2f}" for x in seconds.values()), "|")
 
 
 def sparse_adam(length, indices, values):
@@ -108,7 +146,12 @@ def rows_of_a_table():
 
 
 def main():
-    sections = {"layers": stack_of_layers, "rows": rows_of_a_table}
+    sections = {
+        "layers": stack_of_layers,
+        "flax": flax_transformer,
+        "tracing": tracing,
+        "rows": rows_of_a_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", nargs="?", choices=sections)
     chosen = parser.parse_args().section

@@ -76,7 +76,8 @@ from optx._schedules import (
     warmup_stable_decay_schedule,
 )
 from optx._stored import publish as _publish
-from optx._training import make_step, scan_layers, take_rows
+from optx._training.models import scan_layers, take_rows
+from optx._training.step import make_step
 from optx._trees.by_path import by_path
 from optx._trees.rows import Rows
 from optx._wrappers.accumulate import accumulate

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from benchmarks import layers
+from benchmarks import flax_model, layers
 from benchmarks.accelerators.chips import Program, count_parameters
 from benchmarks.accelerators.table import Row
 
@@ -23,6 +23,13 @@ def rows(chip, limits):
             program = Program(step, x, carry, count_parameters(params))
             # A kernel that reads one layer would be counted as reading the whole stack.
             yield Row(chip, f"24 layers, {work}", way, program, blank=["bytes"], **limit)
+    x, params = jax.eval_shape(flax_model.tokens), jax.eval_shape(flax_model.init)
+    for work, optimizers in layers.FLAX_SETUPS.items():
+        for way, (tx, step) in layers.steps(*optimizers, flax_model.loss).items():
+            carry = params, jax.eval_shape(tx.init, params)
+            limit = {"scratch": 2} if way == "make_step" and limits else {}
+            program = Program(step, x, carry, count_parameters(params))
+            yield Row(chip, work, way, program, blank=["bytes"], **limit)
 
 
 def h100():

@@ -11,6 +11,7 @@ step gets smaller. Rounding at random there would divide noise by a tiny, exact 
 exception is an average that is heading above it, which `onto_ladder` helps over that gap.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -39,8 +40,9 @@ def _sizes(x: Array) -> Array:
 
 def rough_peak(x: Array) -> Array:
     """Each block's largest magnitude, cut to 16 bits in case the compiler writes them all out."""
-    cut = (to_bits(_sizes(x)) >> 16).astype(jnp.uint16)
-    peak = jnp.max(cut, block_axis(x.shape), keepdims=True, initial=0)
+    with jax.named_scope("optx-peak"):  # by which `make_step` knows it
+        cut = (to_bits(_sizes(x)) >> 16).astype(jnp.uint16)
+        peak = jnp.max(cut, block_axis(x.shape), keepdims=True, initial=0)
     return from_bits(peak.astype(jnp.uint32) << 16)
 
 

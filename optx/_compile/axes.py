@@ -23,9 +23,9 @@ _ELEMENT_WISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
     complex conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge
     gt imag integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg nextafter not
-    optimization_barrier optx_one_way or pow pvary real reduce_precision rem reshard round rsqrt
-    select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh
-    sqrt square stop_gradient sub tan tanh xor
+    optimization_barrier optx_one_way or pow psum psum_invariant pvary real reduce_precision rem
+    reshard round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """
 ELEMENT_WISE = frozenset(_ELEMENT_WISE.split())
 REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
@@ -47,6 +47,7 @@ def axes_of(eqn: JaxprEqn) -> Axes | None:
     shape, own = results[0], range(len(results[0]))
     if name in ELEMENT_WISE or name == "iota":
         fits = all(len(x) in (0, len(shape)) for x in operands)
+        fits &= not any(isinstance(x, int) for x in params.get("axes", ()))  # a psum under vmap
         return Axes([_broadcast(x, shape, own) for x in operands], [own]) if fits else None
     if name == "broadcast_in_dim":
         return Axes([_broadcast(operands[0], shape, params["broadcast_dimensions"])], [own])
@@ -60,6 +61,7 @@ def axes_of(eqn: JaxprEqn) -> Axes | None:
         return Axes([given] * len(operands), [_with(given, params["axis"])])
     if name in ("concatenate", "slice", "split"):
         same = [d if len({x[d] for x in operands + results}) == 1 else None for d in own]
+        same = [None if d == params.get("axis") else d for d in same]  # even into one piece
         return Axes([same] * len(operands), [same] * len(results))
     if name == "reshape" and params["dimensions"] is None:
         return _reshaped(operands[0], shape)
@@ -129,9 +131,9 @@ def bind_on_part(eqn: JaxprEqn, args: list[Array], axis: int | None, indices: Ar
         return bind(eqn, args)
     for key, value in params.items():
         if key in ("shape", "new_sizes", "limit_indices"):
-            params[key] = (*value[:axis], len(indices), *value[axis + 1 :])
+            params[key] = (*value[:axis], indices.size, *value[axis + 1 :])
         elif key == "length":
-            params[key] = len(indices)
+            params[key] = indices.size
         elif isinstance(value, NamedSharding):
             params[key] = whole_along(value, axis)
     results = bind(eqn.replace(params=params), args)

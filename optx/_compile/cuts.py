@@ -41,9 +41,11 @@ Part: TypeAlias = tuple[Var, int | None]
 _Step: TypeAlias = tuple[JaxprEqn, list[int | None], list[int | None]]
 
 
-def cuttable(jaxpr: ClosedJaxpr, gradients: Sequence[Array]) -> Program:
-    """A step in the form that can be cut. It is right on any platform, but not for `jax.grad`."""
-    shapes = {x.shape for x in gradients}
+def cuttable(jaxpr: ClosedJaxpr, shapes: Mapping[tuple[int, ...], int]) -> Program:
+    """A step in the form that can be cut. It is right on any platform, but not for `jax.grad`.
+
+    `shapes` has those of the gradients that come in parts, each with the axis of the parts.
+    """
 
     def rewrite(eqn: JaxprEqn) -> ClosedJaxpr | None:
         types, job = [x.aval for x in eqn.invars], job_of(eqn)
@@ -58,20 +60,23 @@ def cuttable(jaxpr: ClosedJaxpr, gradients: Sequence[Array]) -> Program:
     return flatten(jaxpr, rewrite)
 
 
-def _norm_by_rows(arrays: Sequence[Array], shapes: Collection[tuple[int, ...]]) -> Norm:
-    """The arrays of these shapes get sums for each index of their first axis."""
+def _norm_by_rows(arrays: Sequence[Array], shapes: Mapping[tuple[int, ...], int]) -> Norm:
+    """The arrays of these shapes get sums for each index of their axis."""
     dtype = scalar_dtype(list(arrays))
-    sums = sum(jnp.sum(_sums_by_row(x, dtype), 0) for x in arrays if x.shape in shapes)
+    sums = sum(
+        jnp.sum(_sums_by_row(x, dtype, shapes[x.shape]), 0) for x in arrays if x.shape in shapes
+    )
     if others := [x for x in arrays if x.shape not in shapes]:
         sums += to_three_scales(Norm(*(cast(x, dtype) for x in joint_norm(others))))
     return from_three_scales(*jnp.asarray(sums))
 
 
-@jax.jit(static_argnums=1)
-def _sums_by_row(x: Array, dtype: DTypeLike) -> Array:
+@jax.jit(static_argnums=(1, 2))
+def _sums_by_row(x: Array, dtype: DTypeLike, axis: int) -> Array:
     x, (zero, *factors) = x.astype(jnp.promote_types(wide_dtype(x), dtype)), three_scales(dtype)
     scaled = x, *(x * factor + zero for factor in factors)
-    return jnp.stack([jnp.sum(square(y), range(1, x.ndim)) for y in scaled], -1)
+    others = [d for d in range(x.ndim) if d != axis]
+    return jnp.stack([jnp.sum(square(y), others) for y in scaled], -1)
 
 
 class Cut(NamedTuple):
@@ -202,7 +207,10 @@ def _is_made_here(eqn: JaxprEqn, cut: Cut | None, group: int, axis: int | None) 
 def unless_differentiated(
     fast: Callable[..., list[Array]], plain: Callable[..., list[Array]], *args: Array
 ) -> list[Array]:
-    """`fast(*args)`, with the derivative of `plain`, which gives the same results."""
+    """`fast(*args)`, with the derivative of `plain`, which gives the same results.
+
+    The traced program keeps `plain`, so that must refer to no tracer.
+    """
     function = jax.custom_jvp(fast)
     function.defjvp(functools.partial(jax.jvp, plain))
     return function(*args)

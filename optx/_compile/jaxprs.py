@@ -1,5 +1,6 @@
 """Tracing a function into one flat list of operations, and running such a list."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters import ad
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from optx._config.arguments import Tree, is_traced
@@ -97,7 +99,7 @@ def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
             (x,), kind = operands, type_of(results[0])
             if isinstance(x, Literal) and x.aval == kind.update(weak_type=True) != kind:
                 return [Literal(np.asarray(x.val, kind.dtype), kind)]  # a constant stays one
-        if is_scalar and not eqn.effects:
+        if is_scalar and _is_function(eqn):
             earlier = scalars.setdefault(signature(eqn, operands), results)
             if earlier is not results:
                 return earlier
@@ -130,6 +132,12 @@ def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
     )
 
 
+def _is_function(eqn: JaxprEqn) -> bool:
+    """Whether a second run is sure to add nothing to the first, nor to its derivative."""
+    is_known = job_of(eqn) or not any(True for _ in jaxprs_in_params(eqn.params))
+    return bool(is_known) and not eqn.effects and name_of(eqn) != "rng_uniform"
+
+
 def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The body of a `jit`, unless it is one of the back ends' jobs or places its arrays."""
     if eqn.primitive.name != "jit" or job_of(eqn):
@@ -146,7 +154,16 @@ def branchless(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 def undifferentiated(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The same, for a step that `jax.grad` will not see."""
-    return eqn.params["call_jaxpr"] if name_of(eqn) == "custom_jvp_call" else branchless(eqn)
+    is_custom = name_of(eqn) in ("custom_jvp_call", "custom_vjp_call", "eval_jaxpr")
+    return eqn.params["call_jaxpr"] if is_custom else expanded(eqn) or branchless(eqn)
+
+
+def expanded(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body of a custom derivative or a checkpoint, which newer JAX keeps out of sight."""
+    if name_of(eqn) != "call_hi_primitive":
+        return None
+    traced: Any = jax.jit(lambda *args: bind(eqn, args)).trace(*(x.aval for x in eqn.invars))
+    return traced.lojax.jaxpr
 
 
 def branch_for(platform: str, eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -204,6 +221,11 @@ def scopes_of(eqn: JaxprEqn) -> list[str]:
     return re.findall(r"\boptx\.(\w+)", str(eqn.source_info.name_stack))
 
 
+def is_pure(eqn: JaxprEqn) -> bool:
+    """Whether it may run twice or not at all. JAX counts a collective as an effect."""
+    return all(type(effect).__name__ == "NamedAxisEffect" for effect in eqn.effects)
+
+
 def has_side_effects(jaxpr: ClosedJaxpr | JaxprEqn) -> bool:
     """Whether it has an `io_callback` or a mutable array, which must run just as it was written."""
     kinds = (type(effect).__name__ for effect in jaxpr.effects)
@@ -250,15 +272,27 @@ def evaluate(eqns: Iterable[JaxprEqn], values: dict[Var, Array]) -> None:
         values.update(zip(eqn.outvars, bind(eqn, [read(values, x) for x in eqn.invars])))
 
 
+def needed_for(
+    eqns: list[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], effects: bool
+) -> list[JaxprEqn]:
+    """The operations that `wanted` still needs, and if asked, those with `effects`."""
+    missing, needed = set(variables(wanted)) - values.keys(), []
+    for eqn in reversed(eqns):
+        is_wanted = (effects and not is_pure(eqn)) or not missing.isdisjoint(eqn.outvars)
+        if is_wanted and not (eqn.outvars and all(var in values for var in eqn.outvars)):
+            needed.append(eqn)
+            missing.update(var for var in variables(eqn.invars) if var not in values)
+    return needed[::-1]
+
+
 def compute(
     eqns: list[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], effects: bool = False
 ) -> list[Array]:
-    """Runs only the operations that `wanted` still needs, and if asked, those with `effects`."""
-    missing, needed = set(variables(wanted)) - values.keys(), []
-    for eqn in reversed(eqns):
-        is_done = bool(eqn.outvars) and all(var in values for var in eqn.outvars)
-        if not is_done and ((effects and eqn.effects) or not missing.isdisjoint(eqn.outvars)):
-            needed.append(eqn)
-            missing.update(var for var in variables(eqn.invars) if var not in values)
-    evaluate(reversed(needed), values)
+    evaluate(needed_for(eqns, values, wanted, effects), values)
     return [read(values, x) for x in wanted]
+
+
+def zeros_for(var: Var) -> Array:
+    mesh = type_of(var).sharding.mesh
+    with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
+        return ad.zeros_like_aval(var.aval)

@@ -29,7 +29,7 @@ def steps_by_row(rule: LeafRule, flow: Flow, state: RuleState, leaf: int) -> boo
         end, new = rule._run(flow.replace(updates=updates, extensions=extensions), state)
         return end.updates, new
 
-    program = cuttable(Traced(run, [flow.updates[leaf]]).jaxpr, [])
+    program = cuttable(Traced(run, [flow.updates[leaf]]).jaxpr, {})
     return not Cuts(program, {program.inputs[-1]: 0}, ["reduce_max"]).obstacles
 
 
@@ -47,7 +47,7 @@ def on_rows(
 
     dense = [flow.updates[i] for i in tables]
     traced = Traced(traced_run, [*dense, *(x.mask for x in given_rows.values())])
-    program, count = cuttable(traced.jaxpr, dense), len(traced.args)
+    program, count = cuttable(traced.jaxpr, {x.shape: 0 for x in dense}), len(traced.args)
     given = program.inputs[traced.first_given :]
     grads, masks = dict(zip(given, tables)), given[len(tables) :]
     olds = traced.counterparts(program, old)
@@ -62,8 +62,10 @@ def on_rows(
     groups = grads | dict(zip(masks, tables))
     cuts = Cuts(program, groups, ["reduce_sum"], objects_to=objects_to)
 
+    whole = jaxpr_as_fun(traced.jaxpr)
+
     def plain(*args: Array) -> list[Array]:
-        return jaxpr_as_fun(traced.jaxpr)(*args[:count])
+        return whole(*args[:count])
 
     def fast(*args: Array) -> list[Array]:
         values = program.constants | dict(zip(program.inputs, args))
@@ -93,7 +95,10 @@ def on_rows(
                 values[var] = scattered(values[olds[var]], indices[table], rows, cuts.of[var].axis)
         return compute(program.eqns, values, program.outputs, effects=True)
 
-    args = [*traced.args, *(x for i in tables for x in given_rows[i].rows)]
+    args = [
+        *traced.args,
+        *(x for i in tables for x in (given_rows[i].indices, given_rows[i].values)),
+    ]
     if not cuts.of or has_side_effects(traced.jaxpr):
         return traced.result(plain(*args))
     return traced.result(unless_differentiated(fast, plain, *args))

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._arrays.arithmetic import zero_infinities
-from optx._arrays.backends.dispatch import after, cond
+from optx._arrays.backends.dispatch import after, cond, costly_cond
 from optx._arrays.sharding import cast_like, vary_like
 from optx._config.arguments import Tree
 from optx._core.flow import Extension, Flow, RunStep
 from optx._core.link import Sequential
+from optx._core.order import Trait
 from optx._core.records import DECLARATIONS, Record, is_record
 from optx._core.rule.rule import LeafRule, subclasses
 from optx._core.rule.state import RuleState
@@ -54,13 +55,15 @@ class FirstStep(Extension):
     def around_step(
         run: RunStep, links: Sequential, flow: Flow, state: Tree
     ) -> tuple[Leaves, Tree]:
-        return run(flow, with_first_weights(flow, state))
+        # A sync between replicas is a real branch, for which a select's result is written out.
+        choose = costly_cond if links.having(Trait.SYNCS) else cond
+        return run(flow, with_first_weights(flow, state, choose))
 
 
 FIRST_STEP = FirstStep()
 
 
-def with_first_weights(flow: Flow, state: Tree) -> Tree:
+def with_first_weights(flow: Flow, state: Tree, choose: Callable[..., Tree] = cond) -> Tree:
     """A wrapper whose record is `closed` calls this for the state inside it."""
     done: list[Array] = []
 
@@ -75,7 +78,7 @@ def with_first_weights(flow: Flow, state: Tree) -> Tree:
                 functools.partial(in_place_of, node), old, flow.params
             ), node.steps * 0
 
-        new, steps = cond(node.is_new(), take, lambda: (old, node.steps))
+        new, steps = choose(node.is_new(), take, lambda: (old, node.steps))
         done.append(steps)
         return with_copy(node, flow.layout.write(tree, new))
 

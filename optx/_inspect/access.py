@@ -162,9 +162,9 @@ def scale_loss(loss: Any, state: Tree) -> Array:
     for entry in find(state):
         if isinstance(entry.record, LossScaleState):
             loss = widen(jnp.asarray(loss))
-            return loss * cast(
-                scale_in_force(fetched(unboxed(entry.record.loss_scale))), loss.dtype
-            )
+            scale = scale_in_force(fetched(unboxed(entry.record.loss_scale)))
+            with jax.named_scope("optx.scale_loss"):  # by which `make_step` knows it
+                return loss * cast(scale, loss.dtype)
     raise ValueError(
         "scale_loss(loss, state) found no loss_scale in the state. Wrap the optimizer: "
         "optx.loss_scale(tx)."

@@ -1,6 +1,7 @@
 """Reading and writing some rows of a table or one layer of a stack, however it is placed."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -25,7 +26,7 @@ def _sharding_of_rows(x: Array, axis: int) -> NamedSharding | None:
 def on_every_device(indices: Array, values: Array, table: Array) -> tuple[Array, Array]:
     """A flat list of indices and their rows, whole on each device that has a copy of `table`."""
     indices = replicated(indices, table).ravel()
-    values = replicated(values, table).reshape(len(indices), *table.shape[1:])
+    values = replicated(values, table).reshape(indices.size, *table.shape[1:])
     # Under `shard_map`, the gradient of a replicated parameter is the sum over all devices.
     for name in sorted(
         (varying_axes(indices) | varying_axes(values)) - varying_axes(table), key=str
@@ -49,6 +50,9 @@ def looked_up(table: Array, indices: Array) -> Array:
     """`table[indices]` as a gather, even for one index, and split over a mesh like the indices."""
     if not indices.ndim:
         return looked_up(table, indices[None])[0]
+    if 0 in indices.shape:  # JAX would leave the gather out, so one row of padding is read
+        none = lax.slice_in_dim(looked_up(table, jnp.full(1, len(table))), 0, 0)
+        return lax.reshape(none, indices.shape + table.shape[1:])
     if not is_explicit((table, indices)):
         return table[indices]
     own, rows = jax.typeof(indices).sharding, jax.typeof(table).sharding
@@ -72,10 +76,12 @@ def scattered(x: Array, indices: Array, rows: Array, axis: int = 0) -> Array:
     return x.at[(*[slice(None)] * axis, indices)].set(rows, mode="drop", out_sharding=sharding)
 
 
+@jax.jit(static_argnums=2)
 def layer_at(x: Array, index: Array, axis: int = 0) -> Array:
     """In a loop: `x` at one index, with that axis kept."""
     return dispatch(lambda backend: backend.read_layer, x, index, axis)
 
 
+@jax.jit(static_argnums=3)
 def with_layer(x: Array, layer: Array, index: Array, axis: int) -> Array:
     return dispatch(lambda backend: backend.write_layer, x, layer, index, axis)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optx._arrays.arithmetic import zero_unless
 from optx._arrays.dtypes import widen
 from optx._arrays.sharding import full_like
 from optx._config.arguments import Tree, is_staging
@@ -34,7 +35,8 @@ class NamedRows(Extension):
     """A gradient that came as a `Rows`, and a mask of the rows that it names."""
 
     leaf: int
-    rows: Rows
+    indices: Array
+    values: Array
     mask: Array
 
     depth = -2
@@ -55,11 +57,20 @@ class NamedRows(Extension):
         if masks and link._traits & Trait.FOREIGN:
             why = "optx cannot tell it to leave the other rows and their state alone"
             raise _refused(repr(link), flow, min(masks), why)
-        if not masks or not isinstance(link, MatrixRule):
-            return run(flow, state)
-        for leaf in masks:
-            _check_row_wise(link, flow, state, leaf)
-        return run_masked(run, link, flow, state, masks)
+        if masks and isinstance(link, MatrixRule):
+            for leaf in masks:
+                _check_row_wise(link, flow, state, leaf)
+            return run_masked(run, link, flow, state, masks, by_row=True)
+        end, state = run(flow, state)
+        if link._sequential.having(Trait.WINDOWS):
+            end = naming_nonzero_rows(end)
+        elif link._traits & Trait.RESCALES and not link._parts():  # perhaps by NaN
+            rows = enumerate(end.updates)
+            updates = [
+                zero_unless(masks[i], x) if i in masks and x is not None else x for i, x in rows
+            ]
+            end = end.replace(updates=updates, results=end.results, known_norm=end.known_norm)
+        return end, state
 
 
 def with_rows(flow: Flow, grads: Tree, noun: str) -> Flow:
@@ -74,8 +85,8 @@ def with_rows(flow: Flow, grads: Tree, noun: str) -> Flow:
     updates, named = list(flow.updates), []
     for i, (path, table) in enumerate(zip(flow.layout.paths, flow.params)):
         if path in found and table is not None:
-            rows, updates[i], mask = _entered(_checked(found[path], table, show(path)), table)
-            named.append(NamedRows(i, rows, mask))
+            updates[i], parts = _entered(*_checked(found[path], table, show(path)), table)
+            named.append(NamedRows(i, *parts))
     return flow.replace(updates=updates).extended(*named)
 
 
@@ -102,17 +113,22 @@ def _check_row_wise(rule: MatrixRule, flow: Flow, state: RuleState, leaf: int) -
 
 
 @jax.jit
-def _entered(rows: Rows, table: Array) -> tuple[Rows, Array, Array]:
-    """Rows with distinct indices, of which all padding is `len(table)` and zero."""
-    indices, values = on_every_device(rows.indices, widen(rows.values), table)
+def _entered(
+    indices: Array, values: Array, table: Array
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    """The dense gradient, and distinct rows, whose padding is `len(table)` and zero."""
+    indices, values = on_every_device(indices, widen(values), table)
     indices, length = jnp.where(indices < 0, indices + len(table), indices), len(table)
     indices = jnp.where((indices < 0) | (indices > length), length, indices)
-    indices, places = jnp.unique(indices, size=len(indices), fill_value=length, return_inverse=True)
+    order = jnp.argsort(indices)  # as in `jnp.unique`, which takes no symbolic size
+    starts = (indices[order] != jnp.roll(indices[order], 1)).at[:1].set(False)
+    places = jnp.zeros_like(order).at[order].set(jnp.cumsum(starts, dtype=order.dtype))
+    indices = jnp.full_like(indices, length).at[places].set(indices)
     values = jnp.zeros_like(values).at[places].add(values)
     values = jnp.where(per_row(indices < length, table), values, 0)
     dense = scattered(full_like(table.astype(values.dtype), 0), indices, values)
     mask = full_like(_rows_not_zero(table), False)
-    return Rows(indices, values), dense, scattered(mask, indices, jnp.ones((), bool))
+    return dense, (indices, values, scattered(mask, indices, jnp.ones((), bool)))
 
 
 def _rows_not_zero(x: Array) -> Array:
@@ -144,7 +160,7 @@ def checked_indices(indices: object, length: int, label: str) -> Array:
     return array.astype(jnp.int32 if length < 2**31 - 1 else int)
 
 
-def _checked(rows: Rows, table: Array, where: str) -> Rows:
+def _checked(rows: Rows, table: Array, where: str) -> tuple[Array, Array]:
     """`rows` as arrays that fit `table`."""
     if not table.ndim:
         raise ValueError(f"The gradient for {where} is a Rows, but the parameter is a scalar.")
@@ -158,4 +174,4 @@ def _checked(rows: Rows, table: Array, where: str) -> Rows:
         )
     if np.iscomplexobj(rows.values) and not np.iscomplexobj(table):
         raise ValueError(f"The Rows for {where} is complex, but the parameter is {table.dtype}.")
-    return Rows(indices, jnp.asarray(rows.values))
+    return indices, jnp.asarray(rows.values)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -142,18 +141,6 @@ def _from_start(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
 
 
-def _holders(layout: Layout) -> list[type]:
-    """For each leaf, the class of the node that holds it."""
-    nodes: dict[jax.tree_util.KeyPath, type] = {}
-
-    def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
-        nodes[keys] = type(node)
-        return node is None
-
-    leaves = jax.tree.leaves_with_path(layout.tree, visit, is_leaf_takes_path=True)
-    return [nodes[keys[:-1]] for keys, _ in leaves]
-
-
 def with_equinox_routes(routes: list[Route | None], layout: Layout) -> list[Route | None]:
     """`routes`, with the outputs first for the weights of Equinox's layers."""
     if "equinox" not in sys.modules:
@@ -168,7 +155,7 @@ def with_equinox_routes(routes: list[Route | None], layout: Layout) -> list[Rout
         first, rank = int(route.name == "stacked"), len(route.shape)
         return route._replace(inputs=tuple(range(first + 1, rank)), outputs=(first,))
 
-    return list(map(corrected, routes, layout.paths, _holders(layout)))
+    return list(map(corrected, routes, layout.paths, layout.holders))
 
 
 def is_like_torch(path: str, shapes: Mapping[str, Shape]) -> bool:

@@ -44,6 +44,18 @@ class Layout:
         """Where a leaf or a subtree may have been taken out: None, or Optax's `MaskedNode`."""
         return [path for path, x in flatten_with_paths(self.tree, _is_hole) if _is_hole(x)]
 
+    @functools.cached_property
+    def holders(self) -> list[type]:
+        """For each leaf, the class of the node that holds it."""
+        nodes: dict[jax.tree_util.KeyPath, type] = {}
+
+        def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
+            nodes[keys] = type(node)
+            return node is None
+
+        leaves = jax.tree.leaves_with_path(self.tree, visit, is_leaf_takes_path=True)
+        return [nodes[keys[:-1]] for keys, _ in leaves]
+
     def build(self, leaves: Iterable[object]) -> Tree:
         return jax.tree.unflatten(self._structure, leaves)
 

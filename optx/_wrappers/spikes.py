@@ -64,12 +64,16 @@ class SpikeState(NamedTuple):
         return skip_metrics(self)
 
 
+class OwnValue(Extension):
+    """Says that `value=` is not the caller's: `make_step` has supplied it for another link."""
+
+
 class _WhoseValue(Extension):
     @staticmethod
     def around_step(
         run: RunStep, links: Sequential, flow: Flow, state: Tree
     ) -> tuple[Leaves, Tree]:
-        if flow.extra.get("value") is None:
+        if flow.extra.get("value") is None or flow.find(OwnValue):
             return run(flow, state)
         has_plateau = any(optax_kind(node) == "plateau" for _, node in walk(state))
         windows = [x._sequential for x in links.all if x._traits & Trait.WINDOWS]
@@ -177,7 +181,8 @@ class skip_spikes(Guard):
         return flow, SpikeState(steps, *tally(passes, state), watches_value, history, inner)
 
     def _value(self, flow: Flow, dtype: DTypeLike) -> _Signal | None:
-        value = None if self.watch == "norm" else flow.scalar(self._name, "value")
+        watches_norm = self.watch == "norm" or (self.watch is None and flow.find(OwnValue))
+        value = None if watches_norm else flow.scalar(self._name, "value")
         if value is None and self.watch in ("value", "both"):
             raise TypeError(
                 f"skip_spikes(watch={self.watch!r}) needs value= in each call, such as the loss: "

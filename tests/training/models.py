@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import optx
+from optx._compile.training.graph import within
 from tests.helpers import assert_close, random_tree
 
 LAYERS, WIDTH = 3, 18  # under 17 elements a layer, a gradient is kept whole for nothing
@@ -78,10 +79,6 @@ def assert_ordinary(loss, tx, params, batches, has_aux=False, tolerance=2e-5, **
 
 def passes(loss, tx, params, *args):
     """How many times the step goes backwards through a stack."""
-
-    def count(jaxpr):
-        loops = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan")
-        inside = (x for e in jaxpr.eqns for x in jax.extend.core.jaxprs_in_params(e.params))
-        return sum(eqn.params["reverse"] for eqn in loops) + sum(map(count, inside))
-
-    return count(jax.make_jaxpr(optx.make_step(loss, tx))(params, tx.init(params), *args).jaxpr)
+    jaxpr = jax.make_jaxpr(optx.make_step(loss, tx))(params, tx.init(params), *args)
+    eqns = (eqn for outer in jaxpr.eqns for eqn in within(outer))
+    return sum(eqn.params["reverse"] for eqn in eqns if eqn.primitive.name == "scan")

@@ -1,5 +1,7 @@
 """A `Rows` moves only its rows, as an ordinary step on those rows alone would."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -269,3 +271,90 @@ def test_an_optax_link_is_refused_unless_it_has_other_leaves():
 def test_global_norm_does_not_guess_which_rows_are_padding():
     with pytest.raises(TypeError, match=r"cannot take a Rows.*record_norms"):
         optx.global_norm({"t": sparse_gradients(3)[0]})
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda t: take_rows(t, jnp.zeros((0, 3), int)).sum(),
+        lambda t: jax.lax.stop_gradient(take_rows(t, TOKENS)).sum(),
+        lambda t: take_rows(jax.lax.stop_gradient(t), TOKENS).sum(),
+    ],
+)
+def test_a_look_up_with_no_gradient_moves_no_row(loss):
+    tx, table = optx.adamw(0.1, weight_decay=0.5), jnp.ones((7, 2))
+    for step in (make_step(loss, tx), jax.jit(make_step(loss, tx))):
+        assert_same_bits(step(table, tx.init(table))[0], table)
+
+
+def test_a_look_up_in_a_checkpoint():
+    table, loss = jnp.ones((7, 2)), jax.checkpoint(lambda t: jnp.sin(take_rows(t, 1)).sum())
+    tx = optx.adamw(0.1, weight_decay=0.5)
+    try:
+        moved = make_step(loss, tx)(table, tx.init(table))[0] != table
+    except ValueError as error:  # it depends on JAX's version where the derivative is put
+        assert "inside a checkpoint" in str(error)
+    else:
+        assert np.flatnonzero(moved.any(1)).tolist() == [1]
+
+
+class row_adagrad(optx.Rule):
+    @staticmethod
+    def slots(p, h):
+        return {"size": jnp.ones(len(p))}
+
+    @staticmethod
+    def apply(g, p, slots, h):
+        same = jax.custom_vjp(lambda x: x)
+        same.defvjp(lambda x: (x, None), lambda _, grad: (grad,))
+        slots.size = slots.size / 2 + jnp.sum(g**2, 1)
+        return -same(g) / slots.size[:, None]
+
+
+@pytest.mark.parametrize("view", [jitted, through_step, through_update])
+def test_other_rows_are_left_alone(view):
+    table, ones = jnp.zeros((3, 3)), Rows(jnp.array([1]), jnp.ones((1, 3)))
+    with jax.checking_leaks():
+        assert trained(view, row_adagrad(), table, [ones])[1]["row_adagrad"].size.tolist() == [
+            1,
+            3.5,
+            1,
+        ]
+    tx = optx.chain(optx.sgd(1.0), optx.clip_by_global_norm(1.0))
+    moved = trained(view, tx, table, [Rows(ones.indices, ones.values * jnp.nan)])[0]
+    assert np.isnan(moved).any(1).tolist() == [False, True, False]
+
+
+def test_a_link_after_a_window_sees_all_its_rows():
+    tx = optx.chain(
+        optx.accumulate(optx.sgd(1.0), 2, mean=False),
+        optx.clip_by_global_norm(9.0),
+        optx.scale(2.0),
+    )
+    grads = [Rows(jnp.array([i]), jnp.ones(1)) for i in (0, 1)]
+    assert trained(jitted, tx, jnp.zeros(3), grads)[0].tolist() == [-2, -2, 0]
+
+
+def test_indices_are_never_added():
+    rows = Rows(jnp.array([1, 2]), jnp.ones(2))
+    with pytest.raises(TypeError, match="concatenate or all_gather"):
+        jax.tree.map(jnp.add, rows, rows)
+    with pytest.raises(TypeError, match="concatenate or all_gather"):
+        jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(rows)
+    joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), rows, rows)
+    gathered = jax.pmap(lambda x: jax.lax.all_gather(x, "i", tiled=True), "i")(
+        jax.tree.map(lambda x: x[:, None], rows)
+    )
+    indices, _ = pickle.loads(pickle.dumps(joined))
+    assert indices.tolist() == np.ravel(gathered.indices).tolist() == [1, 2, 1, 2]
+
+
+def test_export_with_a_symbolic_batch():
+    table, tx = jnp.zeros(4), optx.sgd(1.0)
+
+    def step(ids):
+        return make_step(lambda t: take_rows(t, ids).sum(), tx)(table, tx.init(table))[0]
+
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), jnp.int32)
+    exported = jax.export.export(jax.jit(step))(ids)
+    assert exported.call(jnp.array([1, 3, 1])).tolist() == [0, -2, 0, -1]

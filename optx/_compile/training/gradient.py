@@ -1,108 +1,70 @@
-"""A loss, traced, and its gradient by each parameter that trains."""
+"""What `jax.grad` computes for a loss, up to the pieces that the optimizer's step takes."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
-import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from optx._compile.jaxprs import Traced, called, flatten, read
-from optx._compile.training.marks import Uses
-from optx._compile.training.tape import (
-    Cotangents,
-    Layers,
-    Tape,
-    as_rows,
-    differentiated,
-    grad_in,
-    zeros_for,
+from optx._compile.jaxprs import (
+    Atom,
+    called,
+    compute,
+    evaluate,
+    flatten,
+    name_of,
+    needed_for,
+    variables,
 )
-from optx._config.arguments import Tree, is_staging
-from optx._core.boundary import trainable
-from optx._core.link import Link
-from optx._core.records import records_with_paths
-from optx._inspect.access import scale_loss
-from optx._trees.layout import Layout
-from optx._trees.leaves import is_array, is_trainable, mask_leaves, present
-from optx._trees.paths import show
-from optx._wrappers.guards import LossScaleState
+from optx._compile.training.graph import Graph, is_look_up, within
+from optx._compile.training.loops import find_stacks
+from optx._compile.training.tables import as_rows, find_tables
+from optx._config.arguments import Tree
 
 
-def _scalar_in(value: Tree, has_aux: bool) -> Array:
-    if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
-        got = type(value).__name__
-        raise TypeError(f"make_step: with has_aux=True, loss must return (loss, aux), got {got}.")
-    loss = value[0] if has_aux else value
-    if not is_trainable(loss) or jnp.shape(loss) or jnp.iscomplexobj(loss):
-        got = jax.typeof(loss).str_short() if is_array(loss) else f"a {type(loss).__name__}"
-        hint = " If it returns (loss, aux), pass has_aux=True." * isinstance(loss, tuple)
-        raise TypeError(f"make_step: loss must return a real scalar, got {got}.{hint}")
-    return jnp.asarray(loss)
+def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    matters = (
+        name_of(x) == "scan" or is_look_up(x) or is_look_up(x, "scatter-add") for x in within(eqn)
+    )
+    return called(eqn) if any(matters) else None
 
 
 class Gradient:
-    """`params` maps the inputs of the traced loss to the positions of their leaves."""
+    """For a jaxpr that ends in the parameters, and gives their gradients, the loss and the rest.
 
-    def __init__(
-        self, loss: Callable[[Tree], Tree], has_aux: bool, tx: Link, params: Tree, state: Tree
-    ) -> None:
-        self.layout = layout = Layout(params)
-        arrays = trainable(layout)
-        # A Python number that `jit` has left as it is, such as a rate of dropout, is a setting.
-        if is_staging():
-            arrays = mask_leaves(arrays, map(is_array, layout.leaves))
-        self.arrays = {i: x for i, x in enumerate(arrays) if x is not None}
-        is_scaled = any(isinstance(x, LossScaleState) for _, x in records_with_paths(state))
+    The `pieces` of a stack's gradient are a loop's result, and of a table's the indices and their
+    rows. It holds no arrays, so a program that refers to it keeps no trace alive.
+    """
 
-        def objective(*given: Array) -> tuple[Array, Tree]:
-            leaves = dict(enumerate(layout.leaves)) | dict(zip(self.arrays, given))
-            value = loss(layout.build(leaves.values()))
-            scalar = _scalar_in(value, has_aux)
-            return jnp.copy(scale_loss(scalar, state) if is_scaled else scalar), value
+    def __init__(self, jaxpr: ClosedJaxpr, names: Sequence[str]) -> None:
+        self.program = program = flatten(jaxpr, _opened)
+        self.graph = graph = Graph(program)
+        self.names = dict(zip(program.inputs[len(program.inputs) - len(names) :], names))
+        self.grads = dict(zip(self.names, program.outputs))
+        self.value, *self.others = program.outputs[len(names) :]
+        self.tables = find_tables(graph, self.grads, self.names)
+        self.stacks = find_stacks(graph, self.grads, self.value)
+        pieces: list[Atom] = [self.value]
+        for var, grad in self.grads.items():
+            if var in self.tables:
+                pieces += (x for eqn in self.tables[var] for x in eqn.invars[1:])
+            else:
+                pieces.append(self.stacks[var].source if var in self.stacks else grad)
+        self.pieces = [*dict.fromkeys(variables(pieces))]
 
-        self.traced = Traced(objective, list(self.arrays.values()))
-        self.program = program = flatten(self.traced.jaxpr, called)
-        self.params = dict(zip(program.inputs[self.traced.first_given :], self.arrays))
-        self.active = differentiated(program, self.params)
-        trains = present(tx._unfrozen(layout, arrays, read=True))
-        self.names = {var: show(layout.paths[i]) for var, i in self.params.items() if trains[i]}
-        uses = Uses([x for x in program.eqns if not self.active.isdisjoint(x.outvars)], self.names)
-        self.stacks, self.tables = uses.stacks, uses.tables
-
-    def value(self, outputs: list[Array]) -> Tree:
-        return self.traced.result(outputs)[1]
-
-    def as_tree(self, grads: Mapping[Var, Tree]) -> Tree:
-        by_leaf = {i: grads[var] for var, i in self.params.items()}
-        return self.layout.build(by_leaf.get(i) for i in range(len(self.layout.leaves)))
-
-    def whole(self, *args: Array) -> tuple[dict[Var, Tree], list[Array]]:
-        """Every gradient, and the outputs of the loss."""
-        return self.backward(args, {}, lambda *_: {})
-
-    def backward(
+    def run(
         self,
-        args: tuple[Array, ...],
-        stacks: Mapping[Var, JaxprEqn],
-        through: Callable[[JaxprEqn, Layers, Cotangents], Cotangents],
-    ) -> tuple[dict[Var, Tree], list[Array]]:
-        """The same without the gradients of `stacks`, whose loops are left to `through`."""
-        program = self.program
-        values = program.constants | dict(zip(program.inputs, args))
-        stops = [*stacks.values(), *(eqn for eqns in self.tables.values() for eqn in eqns)]
-        cotangents = Tape(program, values, self.active, stops, stacks).backward(through)
-        grads = self._gradients(values.__getitem__, functools.partial(grad_in, cotangents))
-        outputs = [read(values, x) for x in program.outputs]
-        return {var: grad for var, grad in grads.items() if var not in stacks}, outputs
+        args: Sequence[Array],
+        step: Callable[[list[JaxprEqn], dict[Var, Array]], None] = evaluate,
+    ) -> dict[Var, Array]:
+        """The pieces, the other outputs and all that leads to them."""
+        values = self.program.constants | dict(zip(self.program.inputs, args))
+        step(needed_for(self.program.eqns, values, [*self.pieces, *self.others], True), values)
+        return values
 
-    def zeros(self) -> dict[Var, Tree]:
-        """Stand-ins for the gradients, with their types."""
-        return self._gradients(zeros_for, zeros_for)
-
-    def _gradients(
-        self, value_of: Callable[[Var], Array], grad_of: Callable[[Var], Array]
-    ) -> dict[Var, Tree]:
-        rows = {var: as_rows(var, eqns, value_of, grad_of) for var, eqns in self.tables.items()}
-        return {var: rows[var] if var in rows else grad_of(var) for var in self.params}
+    def assemble(self, pieces: Sequence[Array]) -> tuple[list[Tree], Array]:
+        """The gradients and the loss."""
+        values = self.program.constants | dict(zip(self.pieces, pieces))
+        dense = [x for var, x in self.grads.items() if var not in self.tables]
+        value, *arrays = compute(self.program.eqns, values, [self.value, *dense])
+        rows = {var: as_rows(var, eqns, values) for var, eqns in self.tables.items()}
+        return [rows[var] if var in rows else arrays.pop(0) for var in self.grads], value

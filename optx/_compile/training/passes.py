@@ -21,10 +21,9 @@ from jax.extend.core import JaxprEqn, Var
 from optx._arrays.backends.dispatch import before_writing
 from optx._arrays.sharding import in_order
 from optx._compile.cuts import Cuts, Part, Section
-from optx._compile.jaxprs import Program, bind, compute, has_axes, type_of, variables
-from optx._compile.training.marks import is_small
-from optx._compile.training.peaks import with_early_peaks
-from optx._compile.training.tape import Cotangents, zeros_for
+from optx._compile.jaxprs import Program, bind, compute, has_axes, type_of, variables, zeros_for
+from optx._compile.training.graph import View
+from optx._compile.training.loops import SMALL
 from optx._config.arguments import Tree
 from optx._parts.indexing import layer_at, with_layer
 
@@ -38,14 +37,13 @@ class Plan:
         self, program: Program, grads: Mapping[Var, int], late: list[Var], olds: dict[Var, Var]
     ) -> None:
         """`late` are the other gradients, and `olds` the inputs that outputs can overwrite."""
-        program = with_early_peaks(program, grads)
         outputs = dict.fromkeys(variables(program.outputs))
         self.program, self.olds = program, olds
         self.cuts = cuts = Cuts(
             program,
             grads,
             ["reduce_max"],
-            may_keep=lambda var, cut: var in outputs or is_small(var, cut.axis),
+            may_keep=lambda var, cut: var in outputs or _is_small(var, cut.axis),
             objects_to=lambda eqn, rounds: rounds > _MOST_PASSES,
             late=late,
         )
@@ -74,8 +72,8 @@ class Plan:
 class Pass:
     """One backward pass through one stack, as the visitor of its layers.
 
-    `values` are those of the step's program. `grads` and `params` say, for a parameter of the loss,
-    which of them are its gradient and itself.
+    `values` are those of the step's program. `takes` and `shared` say which of them are results of
+    the loop, and inputs of the gradient's program.
     """
 
     def __init__(
@@ -84,33 +82,35 @@ class Pass:
         group: int,
         number: int,
         values: dict[Var, Array],
-        grads: Mapping[Var, Var],
-        params: Mapping[Var, Var],
+        takes: Mapping[Var, Var],
+        shared: Mapping[Var, Var],
     ) -> None:
-        cuts, self._values, self._grads = plan.cuts, values, grads
+        cuts, self._values, self.takes, self._inputs = plan.cuts, values, takes, shared
         self._reductions, self._written = plan.reductions[group, number], plan.writes[group, number]
         self._axes = [cuts.of[var].axis if var in cuts.of else 0 for var in self._written]
         operands = [cuts.part(cuts.operand(eqn)) for eqn in self._reductions]
         self._section = Section(cuts, group, [*zip(self._written, self._axes), *operands])
-        own = {(var, 0) for var in grads.values() if var not in values}
+        own = {(var, 0) for var in takes.values() if var not in values}
         inputs = [part for part in self._section.inputs if part not in own]
         compute(plan.program.eqns, values, [var for var, _ in inputs])
 
         olds = [plan.olds.get(var) for var in self._written]
         self._places = {part: i for i, part in enumerate(zip(olds, self._axes))}
-        self._params = {k: self._places[x, 0] for k, x in params.items() if (x, 0) in self._places}
         self._shared = [x for x, axis in inputs if axis is None and has_axes(x)]
         self.start = (
             [zeros_for(new) if x is None else values[x] for new, x in zip(self._written, olds)],
             [_lowest(eqn.outvars[0]) for eqn in self._reductions],
         )
 
-    def params(self, held: Tree) -> dict[Var, Array]:
-        return {var: held[0][place] for var, place in self._params.items()}
+    def overwritten(self, held: Tree, view: View) -> Array | None:
+        part = self._inputs.get(view.source, view.source), view.axis
+        return held[0][self._places[part]] if part in self._places else None
 
-    def visit(self, held: Tree, index: Array, grads: Cotangents, after: Tree) -> tuple[Tree, Tree]:
+    def visit(
+        self, held: Tree, index: Array, grads: dict[Var, Array], after: Tree
+    ) -> tuple[Tree, Tree]:
         arrays, peaks = held
-        own = {(self._grads[var], 0): x for var, x in grads.items() if var in self._grads}
+        own: dict[Part, Array] = {(self.takes[var], 0): x[None] for var, x in grads.items()}
 
         def layer_of(part: Part) -> Array:
             if part in own:
@@ -139,6 +139,13 @@ class Pass:
         self._values.update(zip((eqn.outvars[0] for eqn in self._reductions), peaks))
 
 
+def _is_small(var: Var, axis: int) -> bool:
+    return type_of(var).size <= SMALL * type_of(var).shape[axis]
+
+
 def _lowest(var: Var) -> Array:
     dtype = type_of(var).dtype
-    return jnp.full_like(zeros_for(var), jnp.iinfo(dtype).min if dtype.kind in "iu" else -jnp.inf)
+    lowest = (
+        jnp.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else -jnp.inf
+    )
+    return jnp.full_like(zeros_for(var), lowest)

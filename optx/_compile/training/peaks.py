@@ -5,9 +5,11 @@ The clip needs the norm, so that would take a pass of its own. But clipping keep
 inputs, so the largest magnitude is that of the highest or the lowest `g`:
 
     max|f(g)|  =  max|f([max(g), min(g)])|
+
+Only optx's own search for that magnitude is rewritten, which `rough_peak` names.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +18,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from optx._compile.axes import bind_on_part
 from optx._compile.jaxprs import Program, bind, flatten, has_axes, name_of, read, type_of, variables
-from optx._compile.training.tape import zeros_for
 
-# These keep the order of magnitudes. Those in `_MONOTONE` keep or reverse that of signed values.
-_AFTER_ABS = ("convert_element_type", "bitcast_convert_type", "shift_right_logical")
+# With floats, and scalars for the other operands, these keep or reverse the order of one array.
 _MONOTONE = (
     "convert_element_type",
     "copy",
@@ -32,63 +32,67 @@ _MONOTONE = (
 )
 
 
-def with_early_peaks(program: Program, grads: Collection[Var]) -> Program:
-    makers = {var: eqn for eqn in program.eqns for var in eqn.outvars}
+def with_early_peaks(program: Program, layer_axes: Mapping[tuple[int, ...], int]) -> Program:
+    makers = {var: (i, eqn) for i, eqn in enumerate(program.eqns) for var in eqn.outvars}
     eqns, extremes = list[JaxprEqn](), dict[Var, list[Var]]()
     for eqn in program.eqns:
-        is_peak = name_of(eqn) == "reduce_max" and 0 in eqn.params["axes"]
-        found = _steps_to(variables(eqn.invars)[0], makers, grads) if is_peak else None
-        if found is None:
-            eqns.append(eqn)
-            continue
-        grad, steps = found
-        if grad not in extremes:
-            extremes[grad] = _append(eqns, _extremes, [grad])
-        scalars = [x for step in steps for x in variables(step.invars) if not has_axes(x)]
-        _append(eqns, _peak_from(grad, steps, eqn, scalars), extremes[grad] + scalars)
-        eqns[-1] = eqns[-1].replace(outvars=eqn.outvars)
+        is_peak = name_of(eqn) == "reduce_max" and _is_in(eqn, "peak")
+        if (
+            is_peak
+            and (axis := layer_axes.get(type_of(eqn.invars[0]).shape, -1)) in eqn.params["axes"]
+        ):
+            source, steps = _steps_to(variables(eqn.invars)[0], makers)
+            if _is_float(source):
+                if source not in extremes:
+                    extremes[source] = _append(eqns, _extremes_along(axis), [source])
+                scalars = [x for step in steps for x in variables(step.invars) if not has_axes(x)]
+                peak_of = _peak_from(source, axis, steps, eqn, scalars)
+                _append(eqns, peak_of, extremes[source] + scalars)
+                eqn = eqns.pop().replace(outvars=eqn.outvars)
+        eqns.append(eqn)
     return program._replace(eqns=eqns)
 
 
-def _steps_to(
-    var: Var, makers: dict[Var, JaxprEqn], grads: Collection[Var]
-) -> tuple[Var, list[JaxprEqn]] | None:
-    """The gradient and the operations that make `var`, if it is `abs(f(g))` for a monotone `f`."""
-    steps, is_signed = list[JaxprEqn](), False
-    while var not in grads:
-        if (eqn := makers.get(var)) is None:
-            return None
+def _steps_to(var: Var, makers: dict[Var, tuple[int, JaxprEqn]]) -> tuple[Var, list[JaxprEqn]]:
+    """The earliest `g` for which `var` is the size of a monotone `f(g)`, and the operations."""
+    pending, steps = {var}, dict[int, JaxprEqn]()
+    while (var := max(pending, key=lambda x: makers.get(x, (-1,))[0])) in makers:
+        position, eqn = makers[var]
         operands = [x for x in variables(eqn.invars) if has_axes(x)]
-        fills = [makers[x] for x in operands if x in makers and _is_fill(makers[x])]
-        if len(operands) != len(fills) + 1 or name_of(eqn) not in (
-            _MONOTONE if is_signed else (*_AFTER_ABS, "abs")
-        ):
-            return None
-        (var,) = set(operands) - {fill.outvars[0] for fill in fills}
-        is_signed |= name_of(eqn) == "abs"
-        if is_signed and not jnp.issubdtype(type_of(var).dtype, jnp.floating):
-            return None
-        steps = [*fills, eqn, *steps]
-    return (var, steps) if is_signed else None
+        fills = dict(makers[x] for x in operands if x in makers and _is_fill(makers[x][1]))
+        operands = [x for x in operands if x not in makers or makers[x][0] not in fills]
+        is_plain = name_of(eqn) in _MONOTONE and len(operands) == 1
+        if not _is_in(eqn, "peak", "monotone") and not (is_plain and _is_float(var, *operands)):
+            break
+        pending, steps = pending - {var} | {*operands}, steps | fills | {position: eqn}
+    return var, [steps[i] for i in sorted(steps)]
+
+
+def _is_in(eqn: JaxprEqn, *scopes: str) -> bool:
+    return any(f"optx-{scope}" in str(eqn.source_info.name_stack) for scope in scopes)
+
+
+def _is_float(*values: Var) -> bool:
+    return all(jnp.issubdtype(type_of(x).dtype, jnp.floating) for x in values)
 
 
 def _is_fill(eqn: JaxprEqn) -> bool:
     return name_of(eqn) == "broadcast_in_dim" and not has_axes(eqn.invars[0])
 
 
-def _extremes(grad: Array) -> list[Array]:
-    return [jnp.max(grad, 0), jnp.max(-grad, 0)]
+def _extremes_along(axis: int) -> Callable[[Array], list[Array]]:
+    return lambda x: [jnp.max(x, axis), jnp.max(-x, axis)]
 
 
 def _peak_from(
-    grad: Var, steps: list[JaxprEqn], peak: JaxprEqn, scalars: list[Var]
+    source: Var, axis: int, steps: list[JaxprEqn], peak: JaxprEqn, scalars: list[Var]
 ) -> Callable[..., list[Array]]:
     @jax.jit  # as one operation, it runs once between the passes
     def peak_of(high: Array, minus_low: Array, *numbers: Array) -> list[Array]:
-        values = dict(zip(scalars, numbers)) | {grad: jnp.stack([high, -minus_low])}
+        values = dict(zip(scalars, numbers)) | {source: jnp.stack([high, -minus_low], axis)}
         for eqn in steps:
             operands = [read(values, x) for x in eqn.invars]
-            values.update(zip(eqn.outvars, bind_on_part(eqn, operands, 0, jnp.arange(2))))
+            values.update(zip(eqn.outvars, bind_on_part(eqn, operands, axis, jnp.arange(2))))
         return bind(peak, [read(values, x) for x in peak.invars])
 
     return peak_of
@@ -98,7 +102,7 @@ def _append(
     eqns: list[JaxprEqn], function: Callable[..., list[Array]], operands: list[Var]
 ) -> list[Var]:
     """Adds the operations of `function(*operands)` to `eqns`, and returns its results."""
-    program = flatten(jax.make_jaxpr(function)(*map(zeros_for, operands)), lambda eqn: None)
+    program = flatten(jax.make_jaxpr(function)(*(x.aval for x in operands)), lambda eqn: None)
     own = dict(zip(program.inputs, operands))
     for eqn in program.eqns:
         eqns.append(

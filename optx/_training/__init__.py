@@ -1,0 +1,1 @@
+"""A loss and an optimizer as one training step."""
