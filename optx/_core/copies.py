@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._arrays.arithmetic import zero_infinities
-from optx._arrays.backends.dispatch import after, cond, costly_cond
-from optx._arrays.sharding import cast_like, vary_like
+from optx._arrays.backends.dispatch import after, collective_cond, cond
+from optx._arrays.sharding import cast_like, in_order, vary_like
 from optx._config.arguments import Tree
 from optx._core.flow import Extension, Flow, RunStep
 from optx._core.link import Sequential
@@ -55,17 +55,20 @@ class FirstStep(Extension):
     def around_step(
         run: RunStep, links: Sequential, flow: Flow, state: Tree
     ) -> tuple[Leaves, Tree]:
-        # A sync between replicas is a real branch, for which a select's result is written out.
-        choose = costly_cond if links.having(Trait.SYNCS) else cond
-        return run(flow, with_first_weights(flow, state, choose))
+        return run(flow, with_first_weights(flow, state, links.having(Trait.SYNCS)))
 
 
 FIRST_STEP = FirstStep()
 
 
-def with_first_weights(flow: Flow, state: Tree, choose: Callable[..., Tree] = cond) -> Tree:
+def with_first_weights(flow: Flow, state: Tree, syncs: bool = False) -> Tree:
     """A wrapper whose record is `closed` calls this for the state inside it."""
     done: list[Array] = []
+    # A sync between replicas is a real branch, for which a select's result would be written out.
+    choose = collective_cond if syncs else cond
+
+    def wait(x: Array | None) -> Array | None:
+        return in_order(done, [x])[1][0] if syncs and x is not None else after(done, x)
 
     def taken(node: Record) -> Record:
         if (tree := copy_in(node)) is None:
@@ -84,7 +87,7 @@ def with_first_weights(flow: Flow, state: Tree, choose: Callable[..., Tree] = co
 
     def waiting(node: Record) -> Record:
         fields = (k for k in ("steps", "age", "pinned_rate") if k in node._fields)
-        return node._replace(**{k: after(done, getattr(node, k)) for k in fields})
+        return node._replace(**{k: wait(getattr(node, k)) for k in fields})
 
     state = _for_each_record(taken, state)
     return _for_each_record(waiting, state) if done else state

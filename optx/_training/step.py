@@ -69,7 +69,7 @@ def make_step(
 
     def step(params: Tree, state: Tree, *args: Tree, **keywords: Any) -> tuple[Tree, Tree, Tree]:
         link._check_order(_ORDER, state, params=params)
-        own, extra = _split_keywords(keywords, loss, link._sequential.keywords)
+        own, extra = _split_keywords(keywords, loss, 1 + len(args), link._sequential.keywords)
         call = _Call(lambda params: loss(params, *args, **own), link, has_aux, axis_name)
         return call.step(params, state, extra)
 
@@ -77,11 +77,12 @@ def make_step(
 
 
 def _split_keywords(
-    keywords: dict[str, Any], loss: Callable[..., Any], read: Collection[str]
+    keywords: dict[str, Any], loss: Callable[..., Any], filled: int, read: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those for the loss and those for the links, which refuse what they do not know."""
-    named = inspect.signature(loss).parameters if keywords else {}
-    takes_any = any(x.kind is x.VAR_KEYWORD for x in named.values())
+    parameters = list(inspect.signature(loss).parameters.values()) if keywords else []
+    named = {x.name for i, x in enumerate(parameters) if i >= filled or x.kind is x.KEYWORD_ONLY}
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters)
     own = [k for k in keywords if k in named or (takes_any and k not in (*read, *KEYWORDS))]
     to_links = [
         k for k in keywords if k not in own or k in read or ("*" in read and k not in named)

@@ -1,6 +1,6 @@
 """A gradient that is zero outside some rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -39,6 +39,10 @@ class Rows(_Fields):
         from optx._compile.opaque import sealed
 
         return super().__new__(cls, sealed(indices), values)
+
+    @classmethod
+    def _make(cls, iterable: Iterable[Any]) -> "Rows":  # type: ignore[override]
+        return cls(*iterable)
 
     @property
     def indices(self) -> Array:

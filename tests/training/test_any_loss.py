@@ -331,3 +331,14 @@ def test_shards_are_not_averaged():
     specs = {"mesh": mesh, "in_specs": P("i"), "out_specs": P("i")}
     with pytest.raises(ValueError, match="may be shards"):
         jax.shard_map(lambda p: step(p, SGD.init(p))[0], **specs)(jnp.ones(2))
+
+
+def test_a_stack_that_is_split_by_layer():
+    def loss(params, x):
+        return small_loss(jax.sharding.reshard(params, P()), x)
+
+    params, x = small(layers=4), *inputs(1)
+    expected = ordinary_step(small_loss, SGD)(params, SGD.init(params), x)
+    with jax.set_mesh(jax.make_mesh((2,), ("layers",))), pytest.warns(UserWarning, match="whole"):
+        params = jax.device_put(params, P("layers"))
+        assert_close(jax.jit(make_step(loss, SGD))(params, SGD.init(params), x), expected, 1e-4)

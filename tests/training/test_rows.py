@@ -231,6 +231,7 @@ def test_on_a_mesh(kind, spec):
     [
         (lambda t: (take_rows(t, TOKENS) @ t.T).sum(), "also uses all of it"),
         (lambda t: take_rows(2 * t, TOKENS).sum(), "changes it before take_rows"),
+        (lambda t: jax.lax.map(lambda i: take_rows(t[:, :1], i), TOKENS).sum(), "inside a scan"),
         (lambda t: jax.lax.map(lambda i: take_rows(t, i), TOKENS).sum(), "inside a scan"),
     ],
 )
@@ -338,7 +339,7 @@ def test_a_link_after_a_window_sees_all_its_rows():
 def test_indices_are_never_added():
     rows = Rows(jnp.array([1, 2]), jnp.ones(2))
     with pytest.raises(TypeError, match="concatenate or all_gather"):
-        jax.tree.map(jnp.add, rows, rows)
+        jax.tree.map(jnp.add, *[rows._replace(values=rows.values / 2)] * 2)
     with pytest.raises(TypeError, match="concatenate or all_gather"):
         jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(rows)
     joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), rows, rows)
@@ -358,3 +359,15 @@ def test_export_with_a_symbolic_batch():
     ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), jnp.int32)
     exported = jax.export.export(jax.jit(step))(ids)
     assert exported.call(jnp.array([1, 3, 1])).tolist() == [0, -2, 0, -1]
+
+
+def test_a_parameter_beside_a_look_up_stays_dense():
+    def loss(p):
+        targets = jax.lax.stop_gradient(take_rows(p["tied"], TOKENS))
+        chosen = take_rows(p["tied"] @ jnp.eye(2) + p["bias"], 0)
+        return (targets * take_rows(p["table"], TOKENS)).sum() + chosen.sum()
+
+    params = {"tied": jnp.ones((9, 2)), "table": jnp.ones((9, 2)), "bias": jnp.ones(2)}
+    tx = optx.adamw(0.1, weight_decay=0.5)
+    new = make_step(loss, tx)(params, tx.init(params))[0]
+    assert [int((x != 1).sum()) for x in new.values()] == [2, 14, 18]

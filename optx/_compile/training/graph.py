@@ -2,18 +2,18 @@
 
 import collections
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 from optx._compile.axes import bind_on_part
-from optx._compile.jaxprs import Atom, Program, expanded, name_of, scopes_of, variables
+from optx._compile.jaxprs import Atom, Program, expanded, name_of, scopes_of, type_of, variables
 from optx._parts.indexing import layer_at
 
 PLACING = ("copy", "psum_invariant", "pvary", "reshard", "sharding_constraint")
 _VIEWS = (*PLACING, "convert_element_type", "transpose")
-_MAKES_ACTIVATIONS = ("conv_general_dilated", "dot_general", "scan")
+MAKES_ACTIVATIONS = ("conv_general_dilated", "dot_general", "scan")
 
 
 class View(NamedTuple):
@@ -42,6 +42,8 @@ class Graph:
         while (eqn := self.makers.get(var)) and name_of(eqn) in _VIEWS:
             if not isinstance(eqn.invars[0], Var) or eqn.invars[1:]:
                 break
+            if name_of(eqn) == "reshard" and is_split(eqn.invars[0], axis):
+                break
             steps.insert(0, (eqn, axis))
             var = eqn.invars[0]
             axis = eqn.params["permutation"][axis] if name_of(eqn) == "transpose" else axis
@@ -53,7 +55,7 @@ class Graph:
         found = dict.fromkeys(queue)
         while queue:
             eqn = self.makers.get(queue.pop())
-            if eqn and name_of(eqn) not in _MAKES_ACTIVATIONS and not is_look_up(eqn):
+            if eqn and name_of(eqn) not in MAKES_ACTIVATIONS and not is_look_up(eqn):
                 queue += (new := [x for x in variables(eqn.invars) if x not in found])
                 found |= dict.fromkeys(new)
         return [x for x in found if x not in self.makers]
@@ -66,10 +68,19 @@ class Graph:
         return bool(eqn and is_form and self.is_zero(eqn.invars[0]))
 
 
+def bodies(eqn: JaxprEqn) -> list[Any]:
+    return [body] if (body := expanded(eqn)) else [*jaxprs_in_params(eqn.params)]
+
+
+def is_split(x: Atom, axis: int) -> bool:
+    """Whether an explicit mesh divides that axis, so that no one index of it can be read."""
+    return type_of(x).sharding.spec[axis] is not None
+
+
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """An operation, and those inside it at any depth."""
     yield eqn
-    for jaxpr in [body] if (body := expanded(eqn)) else jaxprs_in_params(eqn.params):
+    for jaxpr in bodies(eqn):
         for inner in jaxpr.eqns:
             yield from within(inner)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from optx._compile.jaxprs import Atom, is_pure, name_of, read, type_of, variables
-from optx._compile.training.graph import Graph, View, familiar_name, within
+from optx._compile.training.graph import Graph, View, familiar_name, is_split, within
 from optx._config.arguments import Tree
 
 SMALL = 16  # elements for each layer; such a value, as a norm, costs nothing to keep
@@ -98,6 +98,7 @@ def find_stacks(graph: Graph, grads: Mapping[Var, Atom], value: Atom) -> dict[Va
         param: view
         for param, view in views.items()
         if view.source in outputs
+        and not is_split(param, layer_axis(view))
         and all(graph.uses[x] == 1 for x in (view.source, *(e.outvars[0] for e, _ in view.steps)))
     }
 

@@ -6,8 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
-from optx._compile.jaxprs import Atom, name_of, read, type_of, zeros_for
-from optx._compile.training.graph import PLACING, Graph, familiar_name, is_look_up, within
+from optx._compile.jaxprs import Atom, name_of, read, variables, zeros_for
+from optx._compile.training.graph import (
+    MAKES_ACTIVATIONS,
+    PLACING,
+    Graph,
+    bodies,
+    familiar_name,
+    is_look_up,
+    within,
+)
 from optx._parts.indexing import on_every_device, replicated
 from optx._trees.rows import Rows
 
@@ -16,20 +24,36 @@ def find_tables(
     graph: Graph, grads: Mapping[Var, Atom], names: Mapping[Var, str]
 ) -> dict[Var, list[JaxprEqn]]:
     """For each parameter that is looked up, the scatters whose sum is its gradient."""
-    every = [(outer, eqn) for outer in graph.program.eqns for eqn in within(outer)]
-    differentiated = {type_of(x.invars[0]).shape for _, x in every if _is_scatter(x)}
-    tables = {}
-    for outer, eqn in (pair for pair in every if is_look_up(pair[1]) or _is_scatter(pair[1])):
-        shape = type_of(eqn.invars[0]).shape
-        for var in graph.origins(eqn.invars[:1] if eqn is outer else outer.invars):
-            fits = eqn is outer or shape in (type_of(var).shape, type_of(var).shape[1:])
-            if var in grads and fits:
-                terms = _terms(graph, grads[var])
-                if all(x and _is_by_row(x) for x in terms):
-                    tables[var] = [*filter(None, terms)]
-                elif shape in differentiated:
-                    raise _not_sparse(names[var], [*filter(None, terms)])
+    tables, sparse = {}, _from_scatters(graph.program.eqns)
+    for var, grad in grads.items():
+        terms = _terms(graph, grad)
+        if not all(x and _is_by_row(x) for x in terms):
+            if isinstance(grad, Var) and grad in sparse:
+                raise _not_sparse(names[var], [*filter(None, terms)])
+        elif terms or _is_looked_up(graph, var):
+            tables[var] = [*filter(None, terms)]
     return tables
+
+
+def _from_scatters(eqns: list[JaxprEqn]) -> set[Var]:
+    """The gradients of what `take_rows` reads, and of whatever that is a form of."""
+    found: set[Var] = set()
+    for eqn in eqns:
+        passes_on = name_of(eqn) not in (*MAKES_ACTIVATIONS, "reduce_sum", "scatter-add")
+        if _is_scatter(eqn) or (passes_on and not found.isdisjoint(variables(eqn.invars))):
+            found.update(eqn.outvars)
+        for body in bodies(eqn):
+            inside, pairs = _from_scatters(body.eqns), zip(eqn.outvars, body.outvars)
+            found.update(var for var, x in pairs if isinstance(x, Var) and x in inside)
+    return found
+
+
+def _is_looked_up(graph: Graph, var: Var) -> bool:
+    return any(
+        var in graph.origins(eqn.invars[:1] if is_look_up(eqn) else eqn.invars)
+        for eqn in graph.program.eqns
+        if any(map(is_look_up, within(eqn)))
+    )
 
 
 def _is_scatter(eqn: JaxprEqn) -> bool:
