@@ -14,7 +14,9 @@ JORDAN = 5 * [(3.4445, -4.7750, 2.0315)]
 
 def through_svd(m, table=JORDAN, eps=1e-8, margin=1.0):
     """The iteration, as the polynomials that it applies to the singular values."""
-    u, s, vt = np.linalg.svd(np.asarray(m, np.result_type(m, np.float64)), full_matrices=False)
+    u, s, vt = np.linalg.svd(
+        np.asarray(m, np.result_type(m.dtype, np.float64)), full_matrices=False
+    )
     s = s / (margin * np.linalg.norm(s) + eps)
     for a, b, c in table:
         s = a * s + b * s**3 + c * s**5
