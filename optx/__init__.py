@@ -20,6 +20,7 @@ from optx._inspect.access import (
 )
 from optx._inspect.carry_over import carry_over
 from optx._inspect.post_hoc import post_hoc_ema
+from optx._inspect.set_params import set_params
 from optx._inspect.set_step import set_step
 from optx._inspect.summary import summary
 from optx._optax.helpers import incremental_update, safe_increment
@@ -186,6 +187,7 @@ __all__ = [
     "scan_layers",
     "schedule_free_adamw",
     "set_learning_rate",
+    "set_params",
     "set_step",
     "set_to_zero",
     "sgd",

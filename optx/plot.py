@@ -10,6 +10,7 @@ import numpy as np
 from optx._config.arguments import Schedule, Tree, Whole, check_schedule
 from optx._core.chain import as_link
 from optx._core.link import Link
+from optx._plot import canvas as _canvas
 from optx._plot.canvas import axes
 from optx._plot.history import draw_history
 from optx._plot.keys import run_labels
@@ -50,7 +51,7 @@ def schedule(
     ax.plot(at, jax.vmap(schedule)(jnp.asarray(at)), label=label)
     ax.set(xlabel="step", ylabel="value")
     if label is not None:
-        ax.legend()
+        _canvas.legend(ax, _canvas.labelled(ax))
     return ax
 
 
@@ -198,7 +199,7 @@ def paths(
         ax.plot(*trail.T, marker="o", markevery=[-1], linewidth=1.2, label=name)
     ax.plot(*np.asarray(start), "k*", markersize=10, label="start")
     ax.set(xlabel="x", ylabel="y", xlim=limits[0], ylim=limits[1])
-    ax.legend()
+    _canvas.legend(ax, _canvas.labelled(ax))
     return ax
 
 

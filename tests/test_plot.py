@@ -465,3 +465,18 @@ def test_mistakes_are_explained_and_leave_no_figure(draw, error, message):
     with pytest.raises(error, match=message):
         draw()
     assert not plt.get_fignums()
+
+
+def test_names_stay_text():
+    log = {name: np.arange(1.0, 4) for name in ("cost$_$", "_runtime")}
+    ax = optx.plot.history(log, list(log))
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == list(log)
+    layers = {f"record_norms/{name}/grad_norm": np.ones((3, 2)) for name in log}
+    for figure in (
+        ax.figure,
+        optx.plot.panels({"_a": log | layers, "$_$": log | layers}),
+        optx.plot.panels(layers),
+    ):
+        figure.canvas.draw()
+    assert "$_$" not in optx.summary(optx.sgd(0.1), {"cost$_$": np.ones(2)})._repr_html_()
+    assert "$_$" not in optx.freeze({"cost$_$": True})._repr_html_()

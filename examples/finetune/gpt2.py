@@ -13,6 +13,14 @@ import tokenizers
 import optx
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+# The settings that `logits` takes for granted, each with its default first.
+ARCHITECTURE = {
+    "activation_function": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
+    "add_cross_attention": (False,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "scale_attn_weights": (True,),
+    "tie_word_embeddings": (True,),
+}
 
 
 class Config(NamedTuple):
@@ -44,6 +52,11 @@ def load(model, dtype):
     config = json.loads((folder / "config.json").read_text())
     if config.get("model_type") != "gpt2":
         raise SystemExit(f"{model} is a {config.get('model_type')} model. This example runs GPT-2.")
+    for name, usual in ARCHITECTURE.items():
+        if config.get(name, usual[0]) not in usual:
+            raise SystemExit(
+                f"{model} has {name}={config[name]!r}. This example needs {usual[0]!r}."
+            )
     params = {
         name.removeprefix("transformer.").replace(".", "/"): weight.astype(dtype)
         for name, weight in safetensors.flax.load_file(folder / "model.safetensors").items()

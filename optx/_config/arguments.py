@@ -32,10 +32,7 @@ def is_staging() -> bool:
 def _scalar(label: str, value: object) -> Scalar:
     """The Python number that `value` holds, or `value` itself if it is traced."""
     if isinstance(value, str):
-        raise TypeError(
-            f"{label} must be a number, got the string {value!r}. PyYAML reads a number without "
-            "a decimal point, such as 1e-3, as a string: write 1.0e-3 there, or call float()."
-        )
+        raise TypeError(f"{label} must be a number, got the string {value!r}. {_yaml_hint(value)}")
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         if value.shape != ():
             raise ValueError(
@@ -48,6 +45,18 @@ def _scalar(label: str, value: object) -> Scalar:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{label} must be a real number, got {value!r}.")
     return value
+
+
+def _yaml_hint(text: str) -> str:
+    try:
+        number = float(text)
+    except ValueError:
+        return "In YAML, None is written null." if text == "None" else "Convert it first."
+    spelled = np.format_float_scientific(number, trim="0") if math.isfinite(number) else ".inf"
+    return (
+        "PyYAML reads a number as a string if it is quoted, or lacks a decimal point or the sign "
+        f"of its exponent: write {spelled} there, or call float()."
+    )
 
 
 def check_broadcasts(value: object, shape: tuple[int, ...]) -> None:
@@ -91,6 +100,8 @@ class Within:
         if not is_traced(number) and not self._holds(number):
             hint = " For no limit, pass float('inf')." * (self.interval == "(0, inf]")
             raise ValueError(f"{label} must be in {self.interval}, got {number!r}.{hint}")
+        if isinstance(number, int) and abs(number) >= 2**31:  # JAX would make it an int32
+            number = float(number)
         # A JAX array stays one, so that a new value is not a new program.
         return value if isinstance(value, jax.Array) else number
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 import typing
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, dataclass_transform
 
 import jax
@@ -11,18 +12,21 @@ import numpy as np
 
 from optx._config.arguments import Check, Tree, is_traced
 from optx._config.signature import PlainSignature
+from optx._stored import is_ours
 
 
 @dataclass_transform(frozen_default=True)
 class Config:
-    """Makes each subclass a frozen dataclass whose fields are its checked arguments.
+    """Makes each subclass like a frozen dataclass whose fields are its checked arguments.
 
-    Equality, hashing, pickling and printing all follow from those arguments.
+    Equality, hashing, pickling and printing all follow from those arguments. It is not a real
+    dataclass, since OmegaConf, and so Hydra, would take one apart as a structured config.
     """
 
     # Checks that go by an argument's name, for fields whose annotation carries none.
     _default_checks: ClassVar[dict[str, Check]] = {}
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
+    _declared: ClassVar[dict[str, dataclasses.Field[object]]] = {}
+    _twin: ClassVar[type]  # a real dataclass with the same fields
     # Whether a display may lay the arguments out itself, in place of `repr`.
     _shows_arguments: ClassVar[bool] = True
 
@@ -33,12 +37,27 @@ class Config:
         def __init__(self) -> None: ...
 
     def __init_subclass__(cls) -> None:
-        has_own_init = "__init__" in vars(cls)
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not has_own_init)
+        own = inspect.get_annotations(cls)
+        body = {name: getattr(cls, name) for name in own if hasattr(cls, name)}
+        body |= {"__annotations__": own, "__module__": cls.__module__, "__post_init__": None}
+        bases = tuple(base._twin for base in cls.__bases__ if hasattr(base, "_twin"))
+        twin: Any = dataclasses.dataclass(
+            type(cls.__name__, bases, body), frozen=True, eq=False, repr=False
+        )
+        cls._twin, cls._declared = twin, {field.name: field for field in dataclasses.fields(twin)}
+        for name in own.keys() & cls._declared.keys() & vars(twin).keys():
+            setattr(cls, name, getattr(twin, name))  # the default itself, in place of a `field`
+        if "__init__" not in vars(cls):
+            cls.__init__ = twin.__init__  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: object = None) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    __delattr__ = __setattr__
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+        for field in self._declared.values():
+            value = plain(getattr(self, field.name))
             check = check_in(field.type, value) or self._default_checks.get(field.name)
             if check is not None:
                 value = check(f"{type(self).__name__}: {field.name}", value)
@@ -51,18 +70,21 @@ class Config:
         """Refuses arguments that are each valid but do not fit together."""
 
     def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in self._declared}
 
     def _arguments(self) -> Iterator[tuple[str | None, object]]:
         """The (keyword, value) pairs that rebuild this object; defaults are left out."""
-        for field in dataclasses.fields(self):
+        for field in self._declared.values():
             value = getattr(self, field.name)
             if by_value(value) != by_value(field.default):
                 yield None if field.name == "inner" else field.name, value
 
     @functools.cached_property
     def _key(self) -> object:
-        return type(self), tuple((name, by_value(value)) for name, value in self._arguments())
+        values = tuple((name, by_value(value)) for name, value in self._arguments())
+        # To a user's code, 1, 1.0 and True may differ.
+        leaves = () if is_ours(type(self)) else jax.tree.leaves(self._fields())
+        return type(self), values, tuple(map(type, leaves))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self._key == other._key
@@ -86,6 +108,18 @@ def check_in(annotation: object, value: object) -> Check | None:
     if type(None) in options and value is not None:
         return check_in(options[0], value)
     return None
+
+
+def plain(value: Any) -> Any:
+    """`value` with dicts and lists in place of the containers of OmegaConf and ml_collections."""
+    is_config = type(value).__module__.startswith(("omegaconf.", "ml_collections."))
+    if type(value) is dict or (is_config and hasattr(type(value), "items")):
+        # A ConfigDict lists its keys sorted, but `by_path` needs them as they were written.
+        keys = vars(value).get("_fields", value) if is_config else value
+        return {key: plain(value[key]) for key in keys}
+    if type(value) in (list, tuple) or (is_config and isinstance(value, Sequence)):
+        return (tuple if type(value) is tuple else list)(map(plain, value))
+    return value
 
 
 def unshared(tree: Tree) -> Tree:

@@ -1,6 +1,7 @@
 """A transformation as nested text and HTML, for notebooks."""
 
 import html
+import re
 from typing import TypeGuard
 
 from optx._config.base import Config
@@ -11,6 +12,11 @@ _LONGEST_VALUE = 120
 # Colours come from the surrounding text or are translucent, so that both themes read well.
 MONOSPACE = "font-family:var(--jp-code-font-family,monospace);font-size:13px;line-height:1.5"
 RULE = "rgba(128,128,128,.4)"
+
+
+def escaped(text: object) -> str:
+    """Text for HTML. A notebook would find mathematics between two signs in one element."""
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(str(text)))
 
 
 def shorten(value: object) -> str:
@@ -53,14 +59,14 @@ def _box(value: Config | dict[str, Config], name: str | None) -> str:
     title = type(value).__name__ if value._shows_arguments else repr(value)
     arguments = list(value._arguments()) if value._shows_arguments else []
     settings = "".join(
-        f' <span style="margin-left:.6em"><span style="opacity:.7">{html.escape(str(key))}=</span>'
-        f"{html.escape(shorten(item))}</span>"
+        f' <span style="margin-left:.6em"><span style="opacity:.7">{escaped(key)}=</span>'
+        f"{escaped(shorten(item))}</span>"
         for key, item in arguments
         if not holds_links(item)
     )
     inside = "".join(_box(item, key) for key, item in arguments if holds_links(item))
-    label = "" if name is None else f"<i>{html.escape(str(name))}</i>: "
+    label = "" if name is None else f"<i>{escaped(name)}</i>: "
     return (
         f'<div style="margin:3px 0;padding:2px 4px 2px 12px;border-left:3px solid {RULE};'
-        f'background:rgba(128,128,128,.06)">{label}<b>{html.escape(title)}</b>{settings}{inside}</div>'
+        f'background:rgba(128,128,128,.06)">{label}<b>{escaped(title)}</b>{settings}{inside}</div>'
     )

@@ -25,7 +25,7 @@ from optx._arrays.backends.dispatch import cond, costly_cond
 from optx._arrays.branching import hold, select
 from optx._arrays.dtypes import is_narrow, largest, widen
 from optx._arrays.norm import norm_of
-from optx._arrays.sharding import cast_like, shard_like
+from optx._arrays.sharding import axis_names, cast_like, shard_like
 from optx._arrays.squares import Norm
 from optx._config.arguments import AxisName, Tree
 from optx._trees.layout import Layout
@@ -164,6 +164,16 @@ class Flow:
         if self.known_norm is None:
             return norm_of(self.updates, axis_name)
         return self.known_norm(present(self.updates), axis_name)
+
+    def measured(self, axis_name: AxisName = None) -> tuple["Flow", Norm]:
+        """The norm of the updates, and a flow that shares it with later links."""
+        keep, norm = present(self.updates), self.norm(axis_name)
+
+        def known_norm(wanted: list[bool], axis: AxisName) -> Norm:
+            is_same = (wanted, axis_names(axis)) == (keep, axis_names(axis_name))
+            return norm if is_same else self.restricted(wanted).norm(axis)
+
+        return self.replace(known_norm=known_norm), norm
 
     def scaled(self, scale: Callable[[Array], Array]) -> "Flow":
         """Multiplies every update by one number, which is what `scale` does to an array.

@@ -1,7 +1,8 @@
 """Moving a state across a change of chain, model or library."""
 
 import contextlib
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import ArrayLike
@@ -10,9 +11,10 @@ from optx._arrays.dtypes import standard_promotion
 from optx._config.arguments import Tree, is_traced
 from optx._inspect.convert import converted, resizable, with_codes_joined
 from optx._inspect.doubts import Removal, carry_over_problems
+from optx._inspect.from_torch import from_torch, is_state_dict
 from optx._inspect.handover import hand_over
 from optx._inspect.matching import match
-from optx._inspect.parts import Matches, find_parts, taken
+from optx._inspect.parts import Matches, Part, find_parts, taken
 from optx._stored import stored
 from optx._trees.paths import Path, flatten_with_paths
 
@@ -34,9 +36,14 @@ class Report(NamedTuple):
 
 
 def carry_over(
-    old_state: Tree, new_state: Tree, resize: bool = False, *, strict: bool = True
+    old_state: Tree,
+    new_state: Tree,
+    resize: bool = False,
+    *,
+    strict: bool = True,
+    convert: Callable[[list[Any]], Tree] | None = None,
 ) -> tuple[Tree, Report]:
-    """Fills a fresh state with whatever still fits from an old one, which may be Optax's.
+    """Fills a fresh state with what still fits from an old one, which may be Optax's or torch's.
 
     Arrays are matched by link name, path and shape. A link is still found after a wrapper or a
     `partition` is put around it or taken away. A leaf's slots move together or not at all, and are
@@ -57,6 +64,9 @@ def carry_over(
         resize: Whether a leaf that grew or shrank at the end of its axes, as a vocabulary does,
             keeps the state of the part that remains. The rest is as `init` made it.
         strict: If `False`, it goes on in place of that error.
+        convert: For the `state_dict()` of a torch optimizer: your conversion of the weights. It
+            takes a list of NumPy arrays, in the order of the parameters in the optimizer's groups,
+            and returns the JAX tree.
 
     Returns:
         The filled state, and a report whose `kept`, `fresh` and `dropped` list every path. Its
@@ -69,39 +79,47 @@ def carry_over(
         >>> report.dropped
         ['ema/steps', 'ema/phase', 'ema/mass', 'ema/average/w']
     """
-    old, new = _arrays(old_state), _arrays(new_state)
+    if is_state_dict(old_state) != (convert is not None):
+        raise TypeError(
+            "carry_over: a torch optimizer's state_dict(), and nothing else, needs convert=: a "
+            "function from a list of arrays, one for each of torch's parameters, to the JAX tree."
+        )
+    old, new = {} if convert else _arrays(old_state), _arrays(new_state)
     is_eager = not any(map(is_traced, [*old.values(), *new.values()]))
     # Each array is converted where it lies, which need not be on the mesh that the caller has set.
     with standard_promotion(), _no_mesh() if is_eager else contextlib.nullcontext():
-        filled, matches, doubts = _fill(old_state, new_state, resize)
+        parts = [with_codes_joined(part) for part in find_parts(new_state, new_state)]
+        parts = list(map(resizable, parts)) if resize else parts
+        if convert:
+            matches, doubts, dropped = from_torch(old_state, convert, parts)
+        else:
+            matches, doubts = _match(find_parts(old_state, new_state), parts)
+            used = taken(matches)
+            dropped = ["/".join(path) for path in old if path not in used]
+        filled: dict[Path, ArrayLike] = {}
+        for target in (x for part in parts for x in part.arrays.values()):
+            if source := matches.get(target.paths[0]):
+                filled |= converted(source.value, target)
+    doubts = list(dict.fromkeys(doubts))
     if strict and (faults := [x for x in doubts if not isinstance(x, Removal)]):
-        raise ValueError(f"carry_over: {' '.join(faults)} To go on as it is, pass strict=False.")
-    used = taken(matches)
+        raise ValueError(
+            f"carry_over: {' '.join(faults[:5])} To go on as it is, pass strict=False."
+        )
     report = Report(
         kept=["/".join(path) for path in new if path in filled],
         fresh=["/".join(path) for path in new if path not in filled],
-        dropped=["/".join(path) for path in old if path not in used],
+        dropped=dropped,
         notes=tuple(map(str, doubts)),
     )
     return jax.tree.unflatten(jax.tree.structure(new_state), (new | filled).values()), report
 
 
-def _fill(
-    old_state: Tree, new_state: Tree, resize: bool
-) -> tuple[dict[Path, ArrayLike], Matches, list[str]]:
-    """The arrays for the new state by their paths, where they came from, and what is lost."""
-    old = [with_codes_joined(part) for part in find_parts(old_state, new_state)]
-    new = [with_codes_joined(part) for part in find_parts(new_state, new_state)]
-    new = list(map(resizable, new)) if resize else new
+def _match(old: list[Part], new: list[Part]) -> tuple[Matches, list[str]]:
+    """Where the arrays of the new state come from, and what is lost."""
+    old = list(map(with_codes_joined, old))
     matches, doubts = match(old, new)
     doubts += hand_over(old, new, matches)
-    doubts += carry_over_problems(old, new, matches)
-    filled: dict[Path, ArrayLike] = {}
-    for part in new:
-        for key, target in part.arrays.items():
-            if source := matches.get(part.path_of(key)):
-                filled |= converted(source.value, target)
-    return filled, matches, list(dict.fromkeys(doubts))
+    return matches, [*doubts, *carry_over_problems(old, new, matches)]
 
 
 def _arrays(state: Tree) -> dict[Path, ArrayLike]:

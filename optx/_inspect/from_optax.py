@@ -89,7 +89,7 @@ def from_optax(
     ]
     found, contested = _unrivalled(proposals)
     doubts = [_window_doubt(p) for p in proposals if p.theirs.kind == "multi_steps"]
-    for ours in filter(_has_clock, new):
+    for ours in filter(has_clock, new):
         donors = [p.theirs for p in proposals if p.ours is ours and ours.path_of(p.key) in found]
         path, counts = ours.path_of(("steps",)), _counts(ours, donors, old)
         if counts and path not in filled:
@@ -248,7 +248,7 @@ def _window_doubt(proposal: _Proposal) -> str | None:
 # Step counts
 
 
-def _has_clock(ours: Part) -> bool:
+def has_clock(ours: Part) -> bool:
     """Whether its `steps` only drive schedules. Those of an average also weigh its history."""
     return ours.kind in (RuleState, ClipState, InjectState)
 

@@ -1,7 +1,6 @@
 """A table of what each link does to which leaves, and what its state costs."""
 
 import dataclasses
-import html
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -62,14 +61,14 @@ class Summary:
         for row in self._rows:
             indent = f"text-align:left;white-space:nowrap;padding-left:{10 + 16 * row.depth}px"
             rows.append(
-                cell(f"<b>{html.escape(row.name)}</b>", indent)
-                + cell(html.escape(row.settings), wrapped)
-                + cell("<br>".join(map(html.escape, row.roles)), f"{wrapped};min-width:32ch")
+                cell(f"<b>{display.escaped(row.name)}</b>", indent)
+                + cell(display.escaped(row.settings), wrapped)
+                + cell("<br>".join(map(display.escaped, row.roles)), f"{wrapped};min-width:32ch")
                 + cell("" if row.state_bytes is None else _bytes(row.state_bytes), right)
             )
         body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
         return (
-            f'<div style="{display.MONOSPACE}"><div>{html.escape(self._heading)}</div>'
+            f'<div style="{display.MONOSPACE}"><div>{display.escaped(self._heading)}</div>'
             '<table style="border-collapse:collapse;table-layout:auto;margin:4px 0;color:inherit">'
             f"{body}</table></div>"
         )

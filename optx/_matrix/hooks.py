@@ -43,7 +43,7 @@ class MatrixHooks(RuleHooks):
     def matrix_dtype(h: Hyper) -> DTypeLike | None:
         """The dtype in which `map_matrix` gets its first matrix, if that is real; by default wide.
 
-        `"fast"` is the fastest that is about as exact as the platform's float32 products.
+        `"fast"` is the one in which `muon` iterates by default.
         """
         return None
 

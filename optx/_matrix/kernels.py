@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 from jax import Array
 
 from optx._arrays.sharding import automatically_sharded
 from optx._arrays.slots import Slots, Stored
 from optx._core.rule.hyper import Hyper
-from optx._core.rule.kernels import Leaf, widened
+from optx._core.rule.kernels import Leaf, jit_if_ours, widened
 from optx._matrix.hooks import Matrices, MatrixHooks
 
 
@@ -22,7 +21,7 @@ class Selection(NamedTuple):
     added: Hyper
 
 
-@jax.jit(static_argnums=0)
+@jit_if_ours
 def refresh_leaf(rule: type[MatrixHooks], leaf: Leaf) -> Stored:
     def compute(leaf: Leaf) -> Stored:
         slots = leaf.slots()
@@ -32,13 +31,13 @@ def refresh_leaf(rule: type[MatrixHooks], leaf: Leaf) -> Stored:
     return automatically_sharded(compute, leaf.stored, leaf)
 
 
-@jax.jit(static_argnums=0)
+@jit_if_ours
 def select_for_apply(rule: type[MatrixHooks], leaf: Leaf) -> Selection:
     leaf = widened(rule, leaf)
     return _select(rule, functools.partial(rule.matrices_for_apply, leaf.g, leaf.p), leaf)
 
 
-@jax.jit(static_argnums=0)
+@jit_if_ours
 def select_for_refresh(rule: type[MatrixHooks], leaf: Leaf) -> Selection:
     return _select(rule, rule.matrices_for_refresh, leaf)
 

@@ -25,6 +25,7 @@ from optx._compile.by_devices import if_compiled_for
 from optx._compile.propagation import propagate_backward, propagate_forward
 from optx._config.arguments import Tree
 from optx._core.rule.hyper import Hyper
+from optx._core.rule.kernels import jit_if_ours
 from optx._matrix.hooks import Matrices, MatrixHooks
 from optx._matrix.spread import Spread, mesh_of, names_a_mesh, usable_mesh
 
@@ -56,7 +57,7 @@ def _first(task: Matrices) -> Array:
     return jax.tree.leaves(task)[0]
 
 
-@jax.jit(static_argnums=0)
+@jit_if_ours
 def _map_group(rule: type[MatrixHooks], group: list[Matrices], shared: Hyper) -> list[Array]:
     mesh = usable_mesh(_first(group[0]), getattr(shared, "mesh", None))
 
@@ -150,7 +151,7 @@ def _spans(counts: list[int], height: int) -> Iterator[list[_Span]]:
         ]
 
 
-@jax.jit(static_argnums=(0, 1))
+@functools.partial(jit_if_ours, static=2)
 def _map_stack(rule: type[MatrixHooks], spread: Spread, stacks: Matrices, shared: Hyper) -> Array:
     def one(task: Matrices, shared: Hyper) -> Array:
         result, first = rule.map_matrix(task, shared), _first(task)

@@ -1,5 +1,6 @@
 """Three things that code written for Optax expects of a state, as mixins for links."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -59,5 +60,7 @@ class MappableSlots(LeafRule):
                 shared = spec if isinstance(spec, str | int | float) else None
                 values[name] = self.leaf_arguments[name](shared, shape)
             p = jax.ShapeDtypeStruct(shape, jnp.float32)
-            names.update(kernels.init_leaf.eval_shape(type(self), p, Hyper(**values)))
+            names.update(
+                jax.eval_shape(functools.partial(kernels.init_leaf, type(self)), p, Hyper(**values))
+            )
         return state._replace(slots=dict.fromkeys(sorted(names), layout.tree))

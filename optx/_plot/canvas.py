@@ -1,14 +1,16 @@
 """Figures, curves and colours. matplotlib is imported only when one is needed."""
 
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
     from matplotlib.lines import Line2D
 
 Colour: TypeAlias = str | tuple[float, float, float, float]
@@ -26,6 +28,32 @@ def new_figure(size: tuple[float, float] | None = None) -> "Figure":
 
 def axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
     return new_figure(size).add_subplot() if ax is None else ax
+
+
+def literal(text: str) -> str:
+    """A user's text, in which matplotlib is not to find mathematics."""
+    return text.replace("$", r"\$")
+
+
+def legend(
+    owner: "Axes | Figure", entries: "Sequence[tuple[Artist, str]]", **options: Any
+) -> "Legend":
+    """The texts go in last, since matplotlib would leave out one that starts with an underscore."""
+    made = owner.legend([handle for handle, _ in entries], ["-"] * len(entries), **options)
+    for text, (_, label) in zip(made.get_texts(), entries):
+        text.set(text=label, parse_math=False)
+    return made
+
+
+def labelled(ax: "Axes") -> "list[tuple[Artist, str]]":
+    """What a legend of `ax` would list, and the lines whose names start with an underscore."""
+    handles = [*ax.lines, *ax.get_legend_handles_labels()[0]]
+    labels = {x: str(x.get_label()) for x in handles}
+    return [
+        (x, text)
+        for x, text in labels.items()
+        if text and not text.startswith(("_child", "_nolegend"))
+    ]
 
 
 def shades(count: int, name: str = "viridis") -> list[Colour]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optx._plot.canvas import over_runs
+from optx._plot.canvas import literal, over_runs
 from optx._plot.keys import distinct_parts, in_counting_order, metric, short
 from optx._plot.logs import Series
 from optx._plot.scales import view_of
@@ -55,7 +55,7 @@ def heat_map(
     )
     metrics = ", ".join(dict.fromkeys(map(metric, keys)))
     title = f"{run}: {metrics}" if run else metrics
-    ax.figure.colorbar(image, ax=ax, location="top", label=title, extend="both", pad=0.01)
+    ax.figure.colorbar(image, ax=ax, location="top", label=literal(title), extend="both", pad=0.01)
     if any(one.is_stacked for one in series.values()):
         for end in np.cumsum([len(block) for block in blocks[:-1]]):
             ax.hlines(end - 0.5, left, right, "white", linewidth=1)
@@ -74,4 +74,4 @@ def label_rows(ax: "Axes", labels: list[str]) -> None:
     room = ax.bbox.height / ax.figure.dpi / len(labels)
     stride = math.ceil(_LABEL_INCHES / room)
     size = 8 if room > 1.6 * _LABEL_INCHES else 6
-    ax.set_yticks(range(0, len(labels), stride), labels[::stride], size=size)
+    ax.set_yticks(range(0, len(labels), stride), [*map(literal, labels[::stride])], size=size)

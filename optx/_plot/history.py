@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optx._plot.canvas import MOST_LINES, Colour, axes, curve, odd_one, shades
+from optx._plot import canvas
+from optx._plot.canvas import MOST_LINES, Colour, axes, curve, literal, odd_one, shades
 from optx._plot.heat_map import heat_map, inches_for, label_rows
 from optx._plot.keys import (
     distinct_parts,
@@ -104,9 +105,9 @@ def _lines(series: dict[str, Series], skipped: np.ndarray, ax: "Axes | None") ->
     if (view.is_cut or (is_log and view.has_tails)) and (limits := view.limits(bool(is_log))):
         ax.set_ylim(limits)
     metrics = set(map(metric, series))
-    ax.set(xlabel="step", ylabel=metrics.pop() if len(metrics) == 1 else "value")
+    ax.set(xlabel="step", ylabel=literal(metrics.pop()) if len(metrics) == 1 else "value")
     if is_alone and stacks:
-        ax.set_ylabel(short(*stacks))  # the legend names only the layers
+        ax.set_ylabel(literal(short(*stacks)))  # the legend names only the layers
     _legend(ax, legend)
     return ax
 
@@ -132,12 +133,12 @@ def _legend(ax: "Axes", entries: list[tuple["Artist", str]]) -> None:
     if not entries:
         return
     if len(entries) < _FEW:
-        handles, labels = ax.get_legend_handles_labels()  # with what the caller drew before
-        ax.legend(handles, [dict(entries).get(*own) for own in zip(handles, labels)])
+        own = dict(entries)  # with what the caller drew before
+        canvas.legend(ax, [(x, own.get(x, label)) for x, label in canvas.labelled(ax)])
         return
-    legend = ax.legend(
-        [handle for handle, _ in entries],
-        [label for _, label in entries],
+    legend = canvas.legend(
+        ax,
+        entries,
         loc="upper left",
         bbox_to_anchor=(1.01, 1),
         borderaxespad=0,

@@ -12,6 +12,8 @@ from optx._plot.canvas import (
     Colour,
     curve,
     is_sparse,
+    legend,
+    literal,
     new_figure,
     odd_one,
     over_runs,
@@ -213,8 +215,8 @@ def _frame(ax: "Axes", panel: _Curves, view: View, x: str | None) -> None:
     if is_log:
         ax.set_yscale("log", nonpositive="mask")
     ax.set_ylim(view.limits(is_log) or (0, 1))
-    ax.set_title(textwrap.fill(panel.title, 40), size="medium")
-    ax.set_xlabel(x or "step")
+    ax.set_title(literal(textwrap.fill(panel.title, 40)), size="medium")
+    ax.set_xlabel(literal(x or "step"))
     ax.grid(alpha=0.25)
 
 
@@ -304,11 +306,11 @@ def _legend(
         entries.append((Line2D([], [], color="0.3", marker="x", linestyle=""), "last finite value"))
     if not entries:
         return
-    handles, labels = zip(*entries)
+    labels = [label for _, label in entries]
     width, height = figure.get_size_inches()
     fitting = max(1, int(width / (0.7 + 0.08 * max(map(len, labels)))))
     is_one_row = sum(0.7 + 0.08 * len(label) for label in labels) <= width
     rows = 1 if is_one_row else math.ceil(len(entries) / fitting)
     figure.set_size_inches(width, height + 0.22 * (rows - 1))
     columns = math.ceil(len(entries) / rows)
-    figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
+    legend(figure, entries, loc="outside upper center", ncols=columns, frameon=False)

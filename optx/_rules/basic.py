@@ -97,6 +97,8 @@ def _check_step_size(label: str, value: Any) -> Any:
 
 def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
     check_broadcasts(factor, shape)
+    if isinstance(factor, int | np.ndarray | np.integer):  # 32 bits may not hold an integer
+        return factor * 1.0
     return 1.0 if factor is None else factor
 
 

@@ -71,7 +71,7 @@ class clip_by_global_norm(Memoryless):
 
     def _run(self, flow: Flow, state: ClipState) -> tuple[Flow, ClipState]:
         check_axis_name(self._name, flow, self.axis_name)
-        measured = flow.norm(self.axis_name)
+        flow, measured = flow.measured(self.axis_name)
         limit = at_step(
             f"{self._name}: max_norm", self.max_norm, state.steps, measured.rescale.dtype
         )

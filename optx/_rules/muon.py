@@ -95,8 +95,8 @@ class muon(Rule):
             The weights of Equinox's layers are read with their outputs first.
         consistent_rms: If given, the step's root mean square per unit of rate; 0.2 is AdamW's.
         state_dtype: `"bfloat16"` or `"int8"` stores the moments in less than float32.
-        ns_dtype: The dtype of the iteration. By default the fastest that is about as exact as the
-            platform's float32 products: float32 on a CPU, float16 on a GPU, bfloat16 on a TPU.
+        ns_dtype: The dtype of the iteration. By default float32 on a CPU, float16 on a GPU and
+            bfloat16 on a TPU.
         normalize_neurons: NorMuon (arXiv:2510.05491). Divides each output's part of `X` by the root
             of its running mean square, and then restores the norm of `X`.
         neuron_decay: The decay of that mean square. By default it is `beta`.

@@ -40,6 +40,15 @@ class by_path(Config):
 
     _is_by_leaf = True
 
+    def __post_init__(self) -> None:
+        is_sorted = type(self.rules).__name__ == "FrozenConfigDict"
+        super().__post_init__()
+        if is_sorted and len(set(map(by_value, self.rules.values()))) > 1:
+            raise ValueError(
+                "by_path: the first match wins, but a FrozenConfigDict has forgotten the order of "
+                "its globs. Use a ConfigDict, or keep a list of pairs in it and pass dict(pairs)."
+            )
+
     @functools.cached_property
     def _key(self) -> object:
         return by_value((list(self.rules.items()), self.default))  # the order of the rules counts

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from optx._config.base import plain
 from optx._core.chain import chain
 from optx._wrappers.partition import partition
 
@@ -19,7 +20,7 @@ def named_chain(*args: tuple[str, Any]) -> chain:
     """
     links = {}
     for pair in args:
-        match pair:
+        match plain(pair):
             case (str(name), link) if name not in links:
                 links[name] = link
             case (str(name), _):

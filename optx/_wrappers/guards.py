@@ -23,7 +23,6 @@ from optx._wrappers.accumulate import is_valid_weight
 from optx._wrappers.skipping import (
     Call,
     call_of,
-    shared_norm,
     skip_unless,
     with_call,
     zeroed_unless,
@@ -98,7 +97,7 @@ class Guard(Wrapper):
     def _all_finite(self, flow: Flow) -> tuple[Flow, Array]:
         axis_name = self._fields()["axis_name"]
         check_axis_name(self._name, flow, axis_name)
-        flow, norm = shared_norm(flow)
+        flow, norm = flow.measured()
         finite = jnp.isfinite(norm.scaled) & has_valid_weight(self, flow)
         return flow, on_all_devices(finite, axis_name)
 

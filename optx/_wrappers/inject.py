@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import cast, scalar_dtype
 from optx._config.arguments import Check, OneOf, Tree, Whole
-from optx._config.base import by_value, check_in
+from optx._config.base import by_value, check_in, plain
 from optx._core.chain import as_link
 from optx._core.flow import REINITIALISE, Flow
 from optx._core.link import Sequential
@@ -107,7 +107,7 @@ def inject_hyperparams(
 
     @functools.wraps(inner_factory, updated=())
     def build(*args: Any, **kwargs: Any) -> GradientTransformation:
-        bound = signature.bind(*args, **kwargs)
+        bound = signature.bind(*plain(args), **plain(kwargs))
         bound.apply_defaults()
         return Injected(inner_factory, _by_name(bound), static, dtype)
 
@@ -295,7 +295,7 @@ def _is_static(factory: Callable[..., Any], name: str, value: Any) -> bool:
     """Whether one of our own factories declares that this argument is no traced number."""
     if isinstance(factory, functools.partial):
         return _is_static(factory.func, name, value)
-    field = getattr(factory, "__dataclass_fields__", {}).get(name)
+    field = getattr(factory, "_declared", {}).get(name)
     check = None if field is None else check_in(field.type, value)
     if field is not None and callable(value):
         # A function is a schedule only where a number may stand. A user's rule may not say.

@@ -12,16 +12,12 @@ from typing import TypeVar
 from jax import Array
 
 from optx._arrays.arithmetic import zero_unless
-from optx._arrays.sharding import axis_names
-from optx._arrays.squares import Norm
-from optx._config.arguments import AxisName
 from optx._core.flow import Extension, Flow, RunLink
 from optx._core.holding import held_record
 from optx._core.link import Link
 from optx._core.order import Trait
 from optx._core.records import Record
 from optx._optax.states import ignoring_value_unless
-from optx._trees.leaves import present
 
 T = TypeVar("T")
 
@@ -38,17 +34,6 @@ def skip_unless(
     # On zeros, so that a NaN reaches neither a factorisation nor a derivative.
     end, result = run(zeroed_unless(condition, flow).replace(gate=gate))
     return end.unguarded().replace(gate=flow.gate), result
-
-
-def shared_norm(flow: Flow, axis_name: AxisName = None) -> tuple[Flow, Norm]:
-    """The norm of the updates, and a flow that shares it with a later clip."""
-    keep, norm = present(flow.updates), flow.norm(axis_name)
-
-    def known_norm(wanted: list[bool], axis: AxisName) -> Norm:
-        is_same = (wanted, axis_names(axis)) == (keep, axis_names(axis_name))
-        return norm if is_same else flow.restricted(wanted).norm(axis)
-
-    return flow.replace(known_norm=known_norm), norm
 
 
 def zeroed_unless(condition: Array, flow: Flow) -> Flow:

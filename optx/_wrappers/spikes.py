@@ -32,7 +32,7 @@ from optx._wrappers.guards import (
     skip_metrics,
     tally,
 )
-from optx._wrappers.skipping import call_of, shared_norm
+from optx._wrappers.skipping import call_of
 
 
 @stored
@@ -160,7 +160,7 @@ class skip_spikes(Guard):
                 + REINITIALISE
             )
         check_axis_name(self._name, flow, self.axis_name)
-        flow, norm = shared_norm(flow, self.axis_name)
+        flow, norm = flow.measured(self.axis_name)
         is_finite = jnp.isfinite(norm.scaled) & on_all_devices(
             has_valid_weight(self, flow), self.axis_name
         )

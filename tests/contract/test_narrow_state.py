@@ -1,6 +1,5 @@
 """With any mix of storage dtypes, the largest step stays within a few times float32's."""
 
-import dataclasses
 import itertools
 
 import jax
@@ -86,7 +85,7 @@ def test_narrow_state_does_not_blow_a_step_up(tx):
     # Muon makes any noise full in rank, at which its steps have their largest elements.
     ceiling = dict.fromkeys(wide, max(wide.values())) if isinstance(tx, optx.muon) else wide
     for mix in mixes(tx):
-        narrow = dataclasses.replace(tx, **mix)
+        narrow = type(tx)(**tx._fields() | mix)
         for name in wide:
             move = largest_move(narrow, GRADIENTS[name])
             assert 0.2 * wide[name] < move < 4 * ceiling[name], (mix, name)
@@ -101,7 +100,7 @@ def test_narrow_state_is_smaller_and_takes_much_the_same_steps(tx):
     grads = np.random.default_rng(1).standard_normal((STEPS, *SHAPE), np.float32)
     exact = np.asarray(path(tx, grads))
     for mix in mixes(tx):
-        narrow = dataclasses.replace(tx, **mix)
+        narrow = type(tx)(**tx._fields() | mix)
         error = np.linalg.norm(np.asarray(path(narrow, grads))[6] - exact[6])
         tolerance = 0.25 if "int8" in mix.values() else 0.06
         # Narrow slow weights round the parameters themselves.

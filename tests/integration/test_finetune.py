@@ -107,3 +107,18 @@ def test_a_missing_model_gets_a_plain_message(example, arguments, tmp_path, monk
     (tmp_path / "model/model.safetensors").unlink()
     with pytest.raises(SystemExit, match=r"has no model\.safetensors"):
         example.main(arguments)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"activation_function": "relu"},
+        {"tie_word_embeddings": False},
+        {"scale_attn_by_inverse_layer_idx": True},
+    ],
+)
+def test_another_architecture_is_refused(example, arguments, tmp_path, change):
+    file = tmp_path / "model/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(SystemExit, match=next(iter(change))):
+        example.gpt2.load(tmp_path / "model", np.float32)

@@ -1,6 +1,5 @@
 """Programs, pickles and checkpoints from version 0.1 keep working."""
 
-import dataclasses
 import io
 import json
 import pickle
@@ -89,7 +88,7 @@ def test_a_pickled_transformation_and_its_state(version, name):
     assert (old, hash(old), repr(old)) == (new, hash(new), repr(new))
     assert pickle.loads(pickle.dumps(old)) == new
     if name in catalog.PUBLIC and not isinstance(old, optx.chain):
-        assert dataclasses.replace(old) == new
+        assert type(old)(**old._fields()) == new
 
     params, state = release.first_params(), load(version, f"state/{name}")
     assert types(jax.eval_shape(lambda: state)) == types(jax.eval_shape(old.init, params))

@@ -98,3 +98,41 @@ print(hashlib.sha256(np.asarray(jax.jit(tx.step)(params, params, tx.init(params)
 def test_the_number_of_threads_changes_no_bit():
     runs = {subprocess.check_output([sys.executable, "-c", PROGRAM, n]) for n in ("1", "64")}
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("inside", ["", "mine"])
+def test_a_folder_that_others_can_write_is_never_used(cache, monkeypatch, inside):
+    monkeypatch.setenv("OPTX_CACHE_DIR", str(cache / inside))
+    answer()
+    cache.chmod(0o777)
+    loaded, load = [], build._load
+    monkeypatch.setattr(build, "_load", lambda file: loaded.append(file) or load(file))
+    assert (answer(), answer(7)) == (42, 7)
+    assert len(list(cache.rglob("*.so"))) == 1 and not any(cache in x.parents for x in loaded)
+
+
+def test_a_relative_xdg_folder_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPTX_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", "~/other")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert build._cache() == tmp_path.resolve() / ".cache/optx"
+
+
+def test_a_file_that_another_host_has_stored_is_left_alone(cache):
+    first = build._store(b"loop", build._cache(), "key").stat().st_ino
+    assert build._store(b"loop", build._cache(), "key").stat().st_ino == first
+
+
+LATE_THREAD = """
+import threading, jax, optx
+tx, params = optx.fused(optx.sgd(0.5)), jax.numpy.ones(3)
+def train():
+    threading.main_thread().join()
+    print(jax.jit(tx.step)(params, params, tx.init(params))[0])
+threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.full
+def test_a_thread_that_outlives_the_main_one():
+    assert subprocess.check_output([sys.executable, "-c", LATE_THREAD]).strip() == b"[0.5 0.5 0.5]"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optx
@@ -302,3 +303,26 @@ def test_summary_says_what_runs_natively():
     text = str(optx.summary(optx.fused(optx.accumulate(optx.muon(0.1), 2)), random_tree()))
     assert "runs natively on a CPU for 1 leaf (4): b" in text
     assert "since it is not element-wise, for 1 leaf (16): w" in text
+
+
+def test_checkify_sees_a_nan():
+    tx, params = optx.fused(optx.adam(0.1)), jnp.ones(3)
+    step = checkify.checkify(jax.jit(tx.step), checkify.nan_checks)
+    assert step(params, params, tx.init(params))[0].get() is None
+    assert "nan" in step(params * jnp.inf, params, tx.init(params))[0].get()
+
+
+@jax.jit
+def optx_norm(x):
+    return 2 * x
+
+
+@pytest.mark.filterwarnings("ignore:fused leaves")
+@pytest.mark.parametrize(
+    "f", [jnp.log, lambda x: x**0.1, lambda x: jax.lax.reduce_precision(x, 8, 0), optx_norm]
+)
+def test_edge_cases_are_as_in_xla(f):
+    tx = optx.GradientTransformation(lambda p: (), lambda g, state, p=None: (f(g), state))
+    grads = jnp.array([1e-38, jnp.nan, 3.0])
+    ours, xla = (jax.jit(x.step)(grads, jnp.zeros(3), ())[0] for x in (optx.fused(tx), tx))
+    np.testing.assert_allclose(ours, xla, 1e-6)

@@ -91,7 +91,7 @@ class Backend:
     write_layer: Callable[[Array, Array, Array, int], Array] = lax.dynamic_update_slice_in_dim
     # Makes a key for each leaf.
     split_key: Callable[[Array, int], list[Array]] = split_key
-    # The fastest dtype whose matrix products are about as exact as its default ones in float32.
+    # A fast dtype for matrix products that need only a few digits.
     matmul_dtype: str = "float32"
     # Whether large leaves share stacks of matrices. If not, each finishes its step before the next.
     stacks_large_leaves: bool = True

@@ -28,10 +28,10 @@ def idle_first(condition: Array, then: Callable[[], T], otherwise: Callable[[], 
 
 
 GPU = Backend(
-    ("cuda", "rocm"),
+    ("cuda", "rocm", "oneapi"),
     cond=select,
     collective_cond=idle_first,
     norm=two_scale_norm,
     scalar_for_small_leaves=from_a_vector,
-    matmul_dtype="float16",  # its float32 products use TF32, which has the mantissa of float16
+    matmul_dtype="float16",  # it has the mantissa of TF32, which float32 products use if they can
 )

@@ -7,6 +7,7 @@ import hashlib
 import os
 import pathlib
 import shlex
+import stat
 import subprocess
 import tempfile
 import threading
@@ -71,11 +72,9 @@ def _library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
     command, header = compiler(), (_HERE / "loop.h").read_text()
     inputs = source, header, command, _FLAGS, flags, identify(command), jaxlib.__version__
     key = _digest(repr(inputs).encode())
-    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = pathlib.Path(os.environ.get("OPTX_CACHE_DIR") or f"{users}/optx")
     # Loading a file that was cut off would crash the process, so each is named for its contents.
     with contextlib.suppress(OSError):
-        for file in cache.glob(f"{key}-*.so"):
+        for file in filter(_is_private, _cache().glob(f"{key}-*.so")):
             if file.stem == f"{key}-{_digest(file.read_bytes())}":
                 return _load(file)
     try:
@@ -84,7 +83,7 @@ def _library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
             options = *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-", "-o", str(built)
             _run([*command, *options], source)
             with contextlib.suppress(OSError):  # without a cache, the next process builds again
-                return _load(_store(built.read_bytes(), cache, key))
+                return _load(_store(built.read_bytes(), _cache(), key))
             return _load(built)
     except OSError as error:
         raise BuildError(f"the build could not be loaded: {error}") from None
@@ -94,13 +93,38 @@ def _load(file: pathlib.Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(file.absolute()))  # a bare name would be sought among system libraries
 
 
+def _cache() -> pathlib.Path:
+    """The folder of builds, unless someone else could put code there."""
+    users = os.environ.get("XDG_CACHE_HOME", "")
+    users = users if os.path.isabs(users) else os.path.expanduser("~/.cache")
+    cache = pathlib.Path(os.path.expanduser(os.environ.get("OPTX_CACHE_DIR") or f"{users}/optx"))
+    if str(cache).startswith("~"):
+        raise FileNotFoundError("there is no home folder")
+    (cache := cache.resolve()).mkdir(0o700, parents=True, exist_ok=True)
+    # In a sticky folder, such as /tmp, nobody can replace another's entry.
+    if not _is_private(cache) or not all(_is_private(x, stat.S_ISVTX) for x in cache.parents):
+        raise PermissionError(f"others can write to {cache}")
+    return cache
+
+
+def _is_private(path: pathlib.Path, unless: int = 0) -> bool:
+    info = path.lstat()
+    is_shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not info.st_mode & unless
+    return info.st_uid in (0, os.geteuid()) and not is_shared
+
+
 def _store(contents: bytes, cache: pathlib.Path, key: str) -> pathlib.Path:
-    cache.mkdir(0o700, parents=True, exist_ok=True)
+    target = cache / f"{key}-{_digest(contents)}.so"
     with tempfile.TemporaryDirectory(dir=cache) as scratch:  # a full disk leaves nothing behind
         file = pathlib.Path(scratch, key)
         file.write_bytes(contents)
         file.chmod(0o600)
-        return file.replace(cache / f"{key}-{_digest(contents)}.so")  # atomically
+        try:
+            target.hardlink_to(file)  # unlike a rename, it spares one that another host has mapped
+        except FileExistsError:
+            if not _is_private(target) or target.read_bytes() != contents:
+                file.replace(target)
+    return target
 
 
 def _run(command: list[str], source: str) -> bytes:

@@ -66,6 +66,10 @@ OPTX_INLINE T minimum(T a, T b) {
 template <class T>
 OPTX_INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
 
+// XLA takes a subnormal number for zero, where the C library would read its bits.
+template <class T>
+OPTX_INLINE T flushed(T x) { return x == 0 ? bit_cast<T>(bits_of(x) & bits_of(T(-0.0))) : x; }
+
 // The position along `axis` of the element at `index`.
 OPTX_INLINE int64_t coordinate(const int64_t* shape, int rank, int axis, int64_t index) {
   for (int later = axis + 1; later < rank; ++later) index /= shape[later];

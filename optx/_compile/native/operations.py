@@ -41,7 +41,7 @@ _INTEGERS = {
     "max": "at_least({0}, {1})",
     "min": "at_most({0}, {1})",
 }
-_LIBRARY = "sqrt floor ceil exp exp2 expm1 log log1p tanh sin cos erf"
+_LIBRARY = "sqrt floor ceil exp exp2 expm1 log1p tanh sin cos erf"
 # {f} is the suffix of a C function for this type.
 _FLOATS = {name: f"__builtin_{name}{{f}}({{0}})" for name in _LIBRARY.split()} | {
     "abs": "__builtin_fabs{f}({0})",
@@ -51,6 +51,7 @@ _FLOATS = {name: f"__builtin_{name}{{f}}({{0}})" for name in _LIBRARY.split()} |
     "min": "minimum({0}, {1})",
     "clamp": "minimum(maximum({1}, {0}), {2})",
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
+    "log": "__builtin_log{f}(flushed({0}))",
     "pow": "__builtin_pow{f}({0}, {1})",
     "logistic": "1 / (1 + __builtin_exp{f}(-{0}))",
 }
@@ -88,7 +89,8 @@ def _special_form(
             return f"bit_cast<{TYPES[result]}>({{0}})"
         case "reduce_precision" if source == np.float32 and eqn.params["exponent_bits"] == 8:
             kept = int(eqn.params["mantissa_bits"])
-            return f"round_mantissa<{kept}>({{0}})" if kept < 23 else "{0}"
+            rounded = f"round_mantissa<{kept}>({{0}})" if kept else None  # a NaN needs one bit
+            return rounded if kept < 23 else "{0}"
         case "integer_pow" if abs(power := int(eqn.params["y"])) <= 8:
             product = " * ".join(["{0}"] * abs(power)) or "1"
             return product if power >= 0 else f"1 / ({product})"

@@ -50,6 +50,8 @@ def natively(function: Callable[[], T], old: Tree) -> T:
     step = Step(traced.jaxpr, traced.pairs(old), jax.config.read("jax_enable_x64"))
     if obstacle(traced.jaxpr):
         return traced.result(step.ordinary(*traced.args))
+    # Dead code, unless `checkify` adds its checks to it: that cannot see into a primitive.
+    jax.jit(step.ordinary)(*traced.args)
     return traced.result(fused_p.bind(*traced.args, step=step))
 
 

@@ -4,7 +4,6 @@ import collections
 import functools
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +52,7 @@ class NativeScheduler(Scheduler):
             others.append(leaf)
             if isinstance(call, UnknownPrimitiveError):
                 warn_once(str(call))
-        with ThreadPoolExecutor() as pool:
-            names = list(pool.map(build.load_loop, groups))
-        for name, group in zip(names, groups.values()):
+        for name, group in zip(map(build.load_loop, groups), groups.values()):
             for start in range(0, len(group), _BATCH):
                 _step(name, group[start : start + _BATCH], values)
         for leaf in others:

@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from optx._arrays.arithmetic import safe_divide
 from optx._arrays.counters import at_step
 from optx._arrays.dtypes import cast
-from optx._config.arguments import Within
+from optx._config.arguments import Bound, Within
 from optx._config.base import check_in
 from optx._core.rule.hooks import RuleHooks
 from optx._core.rule.hyper import Hyper, extended
 from optx._core.rule.state import RuleState, rate_in_force
+from optx._stored import is_ours
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves
 from optx._trees.paths import show
@@ -77,8 +78,24 @@ def as_inputs(rule: type[RuleHooks], h: Hyper, dtype: DTypeLike) -> None:
     for name, annotation in inspect.get_annotations(rule).items():
         value = vars(h).get(name)
         is_number = isinstance(value, float) and value != 0 and not 0.99 <= value < 1
-        if is_number and isinstance(check_in(annotation, value), Within):
+        if is_number and (
+            (name == "step_size" and is_ours(rule))
+            or isinstance(check_in(annotation, value), Within)
+        ):
             setattr(h, name, jnp.asarray(value, dtype))
+
+
+def without_overflows(rule: type[RuleHooks], h: Hyper) -> None:
+    """Under a guard, a schedule that is not finite, as `t**-0.5` at first, is 0 for that step."""
+    own = inspect.get_annotations(rule) if is_ours(rule) else {}
+    for name in dict.fromkeys(["learning_rate", *(k for k, kind in own.items() if kind != Bound)]):
+        if isinstance(x := vars(h).get(name), Array) and x.dtype.kind == "f":
+            setattr(h, name, _finite_or_zero(x))
+
+
+@jax.jit
+def _finite_or_zero(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def for_each_leaf(h: Hyper, per_leaf: PerLeaf, leaves: Leaves) -> dict[int, Hyper]:

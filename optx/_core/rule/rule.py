@@ -107,7 +107,7 @@ class LeafRule(RuleHooks, Link):
 
     @property
     def _leaves_rate_to_others(self) -> bool:
-        field = self.__dataclass_fields__.get("learning_rate")
+        field = self._declared.get("learning_rate")
         return field is not None and field.type == LearningRate and not self._has_rate
 
     def _per_leaf(self, layout: Layout, leaves: Leaves) -> arguments.PerLeaf:
@@ -144,6 +144,7 @@ class LeafRule(RuleHooks, Link):
             self.check_leaves(
                 {"/".join(layout.paths[i]): (params[i].shape, x) for i, x in hypers.items()}
             )
+        hypers = hypers if self._defines("slots") else {}
         rows = {i: kernels.init_leaf(type(self), params[i], hyper) for i, hyper in hypers.items()}
         names = {name for row in rows.values() for name in row}
         slots = {
@@ -162,6 +163,8 @@ class LeafRule(RuleHooks, Link):
         self._check_whole_leaves(flow, state)
         state, dtype = state.revived(), scalar_dtype([*flow.params, *flow.updates])
         h, per_leaf = self._arguments_at(state, layout, flow.updates, dtype)
+        if flow.is_guarded:
+            arguments.without_overflows(type(self), h)
         for kind in flow.kinds:
             per_leaf |= kind.leaf_arguments(flow)
         rows = self._slots_by_leaf(flow, state)
