@@ -45,3 +45,9 @@ def at_step(label: str, value: Scheduled, steps: Array, dtype: DTypeLike) -> Any
             raise ValueError(f"{label} is a schedule that must return a scalar, got {result!r}.")
         return cast(jnp.asarray(result, dtype), dtype)
     return cast(value, dtype) if isinstance(value, Array) else value
+
+
+@jax.jit
+def finite_or_zero(x: Array) -> Array:
+    """Under a guard, a schedule that is not finite, as `t**-0.5` at first, is 0 for that step."""
+    return jnp.where(jnp.isfinite(x), x, 0)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from optx._config.arguments import Tree
@@ -51,6 +52,7 @@ class _Kind(NamedTuple):
 class _Leaf(NamedTuple):
     kinds: list[_Kind]  # of the parameters that went into it
     arrays: dict[str, np.ndarray]
+    is_idle: bool  # whether one more, with no state, did
 
 
 def is_state_dict(state: Tree) -> bool:
@@ -67,17 +69,21 @@ def from_torch(
         own: set[int | None] = set()
         if part.kind is RuleState and part.slots():
             doubts += _fill_rule(part, leaves, matches, own)
-        if has_clock(part) and (counts := own - {None} or steps):
-            matches[part.path_of(STEPS)] = Source(
-                np.int32(max(filter(None, counts), default=0)), ()
-            )
+        if (has_clock(part) or part.kind == "schedule") and (counts := own - {None} or steps):
+            clock = part.path_of(STEPS if part.is_ours else ("count",))
+            matches[clock] = Source(np.int32(max(filter(None, counts), default=0)), ())
     used = {path for source in matches.values() for path in source.paths}
     fields = (
         (path, x) for path, leaf in leaves.items() for k in leaf.kinds for x in sorted(k.fields)
     )
     dropped = [*dict.fromkeys("/".join((*path, x)) for path, x in fields if (*path, x) not in used)]
     if dropped:
-        doubts.append((Removal if used else str)(f"No rule takes torch's {dropped[0]}."))
+        is_removal = used and all(x.is_ours or x.kind == "schedule" or not x.arrays for x in new)
+        doubts.append(
+            (Removal if is_removal else str)(f"No rule of optx's takes torch's {dropped[0]}.")
+        )
+    elif any(saved["state"].values()) and not used:
+        doubts.append("convert returns none of the arrays in its list. It must build on them.")
     if not steps and any("initial_lr" in group for group in saved["param_groups"]):
         doubts.append(
             "torch's run has a scheduler, but its optimizer kept no step count, so schedules start "
@@ -105,6 +111,7 @@ def _fill_rule(
             )
         else:
             steps.update(kind.step for kind in leaf.kinds)
+            unused += [path] * leaf.is_idle
             for slot, key in keys.items():
                 source = Source(_value(slot, fields[slot], leaf), ((*path, fields[slot]),))
                 if part.accepts(key, source):
@@ -140,8 +147,8 @@ def _fields_for(part: Part, slots: set[str], leaf: _Leaf) -> dict[str, str] | No
 
 def _value(slot: str, field: str, leaf: _Leaf) -> np.ndarray:
     value = leaf.arrays[field]
-    if slot == "velocity":  # torch applies the rate after the momentum
-        return -leaf.kinds[0].rate * value
+    if slot == "velocity":
+        return leaf.arrays["velocity"]
     return np.maximum(value - leaf.arrays["grad_avg"] ** 2, 0) if slot == "variance" else value
 
 
@@ -153,20 +160,29 @@ def _leaves(saved: Mapping[str, Any], convert: Callable[[list[Any]], Tree]) -> d
             entries.append({k: x for k, x in entry.items() if x is not None and k not in _SCALARS})
             step = int(entry["step"]) if "step" in entry else None
             kinds.append(_Kind(step, float(group["lr"]), frozenset(entries[-1].keys() - {"like"})))
+            if "momentum_buffer" in entries[-1]:  # torch applies the rate after the momentum
+                entries[-1]["velocity"] = -kinds[-1].rate * _numpy(entry["momentum_buffer"])
     # Labels are 5, 9, 13 and so on, of which halving one or adding 1 to it makes no other.
-    labels = {x: 4 * i + 5 for i, x in enumerate(dict.fromkeys(x for x in kinds if x.fields))}
+    labels = {x: 4 * i + 5 for i, x in enumerate(dict.fromkeys(kinds))}
     shapes = [tuple(next(iter(entry.values())).shape) if entry else None for entry in entries]
+    trees: list[Tree] = []
 
     def column(arrays: Iterator[np.ndarray | int]) -> dict[Path, np.ndarray]:
         given = [
             None if shape is None else np.full(shape, x, np.float32) if isinstance(x, int) else x
             for x, shape in zip(arrays, shapes)
         ]
-        flat = flatten_with_paths(unboxed(_called(convert, given)))
-        return {bare(path): x for path, x in flat if hasattr(x, "dtype")}
+        # Inside any transformation, Flax refuses to write into a model that was made outside it.
+        jax.jvp(lambda: trees.append(_called(convert, given)), (), ())
+        if len(trees) > 1 and trees[-1] is trees[0]:
+            raise ValueError(
+                "carry_over: convert must build a new tree on each call. If it has written into "
+                "your weights, load them again."
+            )
+        return _arrays_in(trees[-1])
 
-    found = column(labels.get(kind, 0) for kind in kinds)
-    names = {name for kind in kinds for name in kind.fields}
+    found = column(labels[kind] for kind in kinds)
+    names = {name for entry in entries for name in entry} - {"like"}
     columns = {k: column(_numpy(x[k]) if k in x else 0 for x in entries) for k in names}
     leaves = {}
     for path, x in found.items():
@@ -176,11 +192,23 @@ def _leaves(saved: Mapping[str, Any], convert: Callable[[list[Any]], Tree]) -> d
         if not is_moved and not all(np.array_equal(x, other[path]) for other in columns.values()):
             raise ValueError(
                 f"carry_over: convert changes the values of {show(path)}, which would be wrong for "
-                "a moment. It may only transpose, reshape, split, stack and cast the arrays."
+                "a moment. It may only transpose, reshape, split and stack the arrays."
             )
+        if is_moved and own and x.dtype.itemsize < 4:
+            raise ValueError(
+                f"carry_over: convert casts {show(path)} to {x.dtype}, which would round its "
+                "moments, or flush them to zero. Cast the weights outside it."
+            )
+        sources = [k for k, n in labels.items() if is_moved and n in own]
         arrays = {k: _numpy(other[path]) for k, other in columns.items()}
-        leaves[path] = _Leaf([k for k, n in labels.items() if is_moved and n in own], arrays)
+        leaves[path] = _Leaf(
+            [k for k in sources if k.fields], arrays, not all(k.fields for k in sources)
+        )
     return leaves
+
+
+def _arrays_in(tree: Tree) -> dict[Path, np.ndarray]:
+    return {bare(path): x for path, x in flatten_with_paths(unboxed(tree)) if hasattr(x, "dtype")}
 
 
 def _numpy(x: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from optx._arrays.dtypes import standard_promotion
 from optx._arrays.host import is_on_host, on_device, on_host
 from optx._arrays.sharding import full_like
 from optx._config.arguments import Mask, Tree, is_traced
+from optx._config.base import plain
 from optx._core.boundary import trainable
 from optx._core.copies import copy_in, in_place_of, with_copy
 from optx._core.records import is_record, is_state, rewritten
@@ -21,7 +22,7 @@ from optx._trees.leaves import Leaves, map_leaves
 from optx._trees.paths import show
 from optx._wrappers.precision import KahanState, MasterState
 
-_IN_OPTAX = {"schedule_free": "z", "prodigy": "params0"}
+_IN_OPTAX = {"schedule_free": "z", "prodigy": "params0", "dog": "init_params", "mechanic": "x0"}
 
 
 def set_params(state: Tree, params: Tree, mask: Mask = None) -> Tree:
@@ -49,7 +50,7 @@ def set_params(state: Tree, params: Tree, mask: Mask = None) -> Tree:
     find(state)  # which refuses a state that has been turned into plain dicts
     layout = Layout(params)
     arrays = trainable(layout)
-    where = layout.mask(mask, "set_params: mask", arrays, arrays=True)
+    where = layout.mask(plain(mask), "set_params: mask", arrays, arrays=True)
 
     def replaced(node: Tree, tree: Tree, new: Leaves = arrays) -> Tree:
         old = layout.read(tree, "weights in the state")

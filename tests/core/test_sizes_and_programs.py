@@ -50,6 +50,16 @@ def test_a_guard_takes_no_step_at_an_infinite_rate(rule):
     np.testing.assert_allclose(jax.jit(tx.step)(ONES, params, state)[0], 0.9, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "link", [optx.nadamw(0.1, weight_decay=lambda t: 1 / t), optx.ema(lambda t: 1 - 1 / t)]
+)
+def test_a_guard_survives_other_infinite_schedules(link):
+    tx = optx.skip_nonfinite(link)
+    params, state = jax.jit(tx.step)(ONES, ONES, tx.init(ONES))
+    assert np.all(params != 1)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((params, state)))
+
+
 def test_factors_beyond_32_bits():
     grads = jnp.ones((2, 1))
     for tx, expected in [(optx.scale(4 ** np.array([[0], [16]])), 1), (optx.scale(2**32), 2**32)]:

@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import optx
 from tests.helpers import assert_close
@@ -135,10 +137,17 @@ def test_bfloat16_tensors():
         (optx.adam(0.1), None, "needs convert="),
         (optx.adam(0.1, amsgrad=True), convert, "same options"),
         (optx.adamax(0.1), convert, "same rule"),
-        (optx.sgd(0.1), convert, "No rule takes"),
+        (optx.sgd(0.1), convert, "No rule of optx's takes"),
         (optx.adam(0.1), lambda x: {"model": convert(x)}, "returned nothing for"),
         (optx.adam(0.1), lambda x: convert([x[0].T, *x[1:]]), r"the shape \(4, 3\)"),
         (optx.adam(0.1), lambda x: convert([x[0] / 2, *x[1:]]), "changes the values"),
+        (optx.adam(0.1), lambda x: convert([y.astype("float16") for y in x]), "casts"),
+        (optx.adam(0.1), lambda x: tree(parameters()), "none of the arrays"),
+        (
+            optx.partition({0: optx.adam(0.1), 1: optax.adam(0.1)}, {"dense": 0, "conv": 1}),
+            convert,
+            "No rule of optx's takes",
+        ),
     ],
 )
 def test_mistakes(tx, conversion, message):
@@ -159,3 +168,35 @@ def test_a_scheduler_whose_place_is_unknown():
     assert np.any(
         resumed(optimizer, tensors, optx.sgd(0.1, 0.9), strict=False)[0]["sgd"].trace["conv"]
     )
+
+
+def test_a_conversion_that_writes_into_the_model():
+    tensors, kept, model = parameters(), {}, nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+    optimizer, kernel = torch.optim.Adam(tensors), np.array(model.kernel[...])
+    advance(optimizer, tensors, 1)
+
+    def load(arrays):
+        model.kernel[...] = jnp.asarray(arrays[0].T)
+
+    with pytest.raises(Exception, match="mutate"):
+        resumed(optimizer, tensors, optx.adam(0.1), load)
+    np.testing.assert_array_equal(model.kernel[...], kernel)
+    with pytest.raises(ValueError, match="a new tree"):
+        resumed(optimizer, tensors, optx.adam(0.1), lambda x: kept.update(convert(x)) or kept)
+
+
+def test_a_stack_of_layers_from_two_groups():
+    tensors = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    optimizer = torch.optim.SGD([{"params": [x], "lr": r} for x, r in zip(tensors, (1, 3))], 1, 0.5)
+    sum(tensors).sum().backward()
+    optimizer.step()
+    new = optx.momentum(1.0).init(jnp.ones((2, 2)))
+    state, _ = optx.carry_over(optimizer.state_dict(), new, convert=np.stack)
+    assert state["momentum"].velocity.tolist() == [[-1, -1], [-3, -3]]
+
+
+def test_a_schedule_of_optaxs_goes_on():
+    tensors, rate = parameters(), optax.scale_by_schedule(lambda t: -0.01 * (t >= 3))
+    optimizer = torch.optim.Adam(tensors, 0.01)
+    advance(optimizer, tensors, 3)
+    assert_goes_on(optimizer, tensors, optx.chain(optx.scale_by_adam(), rate))

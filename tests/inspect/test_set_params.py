@@ -71,3 +71,12 @@ def test_mistakes():
         optx.set_params(jnp.ones(2), state)
     with pytest.raises(ValueError, match="carry_over"):
         optx.set_params(state, jnp.ones(3))
+
+
+@pytest.mark.parametrize(
+    "theirs, field",
+    [(optax.contrib.dog(), "init_params"), (optax.contrib.mechanize(optax.sgd(1.0)), "x0")],
+)
+def test_optaxs_starting_points(theirs, field):
+    state = optx.set_params(optx.chain(theirs).init(jnp.ones(2)), jnp.zeros(2))
+    assert optax.tree.get(state, field).tolist() == [0, 0]

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays.arithmetic import safe_divide
-from optx._arrays.counters import at_step
+from optx._arrays.counters import at_step, finite_or_zero
 from optx._arrays.dtypes import cast
 from optx._config.arguments import Bound, Within
 from optx._config.base import check_in
@@ -85,17 +85,12 @@ def as_inputs(rule: type[RuleHooks], h: Hyper, dtype: DTypeLike) -> None:
             setattr(h, name, jnp.asarray(value, dtype))
 
 
-def without_overflows(rule: type[RuleHooks], h: Hyper) -> None:
-    """Under a guard, a schedule that is not finite, as `t**-0.5` at first, is 0 for that step."""
-    own = inspect.get_annotations(rule) if is_ours(rule) else {}
-    for name in dict.fromkeys(["learning_rate", *(k for k, kind in own.items() if kind != Bound)]):
-        if isinstance(x := vars(h).get(name), Array) and x.dtype.kind == "f":
-            setattr(h, name, _finite_or_zero(x))
-
-
-@jax.jit
-def _finite_or_zero(x: Array) -> Array:
-    return jnp.where(jnp.isfinite(x), x, 0)
+def without_overflows(rule: Any, h: Hyper) -> None:
+    """Keeps each of the rule's schedules finite, except a bound, for which infinity is right."""
+    for name, field in rule._declared.items():
+        is_known = name == "learning_rate" or (is_ours(rule) and field.type != Bound)
+        if is_known and isinstance(x := vars(h).get(name), Array) and x.dtype.kind == "f":
+            setattr(h, name, finite_or_zero(x))
 
 
 def for_each_leaf(h: Hyper, per_leaf: PerLeaf, leaves: Leaves) -> dict[int, Hyper]:
