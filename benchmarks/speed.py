@@ -21,7 +21,7 @@ import torch
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optx
-from benchmarks import transformer, trees
+from benchmarks import smooth, transformer, trees
 from benchmarks.peers import Torch, entrants
 from benchmarks.recipes import Jax, OptaxRecipe, adamw, clipped, recipe, schedule
 
@@ -317,7 +317,7 @@ SECTIONS = {
         training,
         eager,
     )
-}
+} | {"smooth": smooth.main}
 
 
 def main():
@@ -335,10 +335,13 @@ def main():
         jax.config.update("jax_num_cpu_devices", 4)
     print(
         f"\n## {names[0]}: {jax.devices()[0].device_kind}, {os.cpu_count()} cores, "
-        f"jax {jax.__version__}, optax {optax.__version__}, torch {torch.__version__}\n\n"
-        "| Work | Library | ms | Speed against Optax | Against torch | Share of limit | Scratch "
-        "| First call, s | Cores busy |\n|---|---|---|---|---|---|---|---|---|"
+        f"jax {jax.__version__}, optax {optax.__version__}, torch {torch.__version__}\n"
     )
+    if names != ["smooth"]:
+        print(
+            "| Work | Library | ms | Speed against Optax | Against torch | Share of limit "
+            "| Scratch | First call, s | Cores busy |\n|---|---|---|---|---|---|---|---|---|"
+        )
     SECTIONS[names[0]]()
 
 

@@ -76,6 +76,9 @@ from optx._schedules import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
+from optx._smooth.lbfgs import lbfgs
+from optx._smooth.minimize import minimize
+from optx._smooth.ssbroyden import ssbroyden
 from optx._stored import publish as _publish
 from optx._training.models import scan_layers, take_rows
 from optx._training.step import make_step
@@ -148,6 +151,7 @@ __all__ = [
     "kahan",
     "lamb",
     "lars",
+    "lbfgs",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
@@ -157,6 +161,7 @@ __all__ = [
     "masked",
     "master_weights",
     "metrics",
+    "minimize",
     "momentum",
     "multi_transform",
     "muon",
@@ -195,6 +200,7 @@ __all__ = [
     "skip_nonfinite",
     "skip_spikes",
     "soap",
+    "ssbroyden",
     "state_shardings",
     "stochastic_rounding",
     "summary",

@@ -79,6 +79,8 @@ def state_shardings(
         sharding = replicated
         if owner is not None and is_reduction(x.shape, arrays[owner].shape):
             sharding = _reduced(given[owner], x.shape, arrays[owner].shape)
+        elif owner is not None and x.shape[1:] == arrays[owner].shape:  # a history of it
+            sharding = _with_spec(given[owner], (None, *_axes_of(given[owner])))
         if split is not None and path not in unsplit:
             sharding = _split(sharding, x.shape, axis_names(split))
         if x.memory_space == jax.memory.Space.Host:

@@ -37,7 +37,7 @@ def resizable(part: Part) -> Part:
     keys = set(part.arrays)
     if isinstance(part.kind, type):
         declared = DECLARATIONS[part.kind]
-        keys = {key for key in keys if key[0] in (*declared.trees, declared.slots)}
+        keys = {key for key in keys if key and key[0] in (*declared.trees, declared.slots)}
         # A part of an orthogonal basis is no basis, and the moments are expressed in it.
         keys -= {key for key in keys if key[0] == "slots" and key[1].startswith("basis_")}
     return replace(part, resizes=frozenset(keys))

@@ -141,7 +141,7 @@ class Part:
         """For each leaf that a rule keeps state for, the key of each slot."""
         leaves: dict[Path, dict[str, Path]] = collections.defaultdict(dict)
         for key in self.arrays:
-            if self.is_ours and key[0] == "slots":
+            if self.is_ours and key[:1] == ("slots",):
                 leaves[key[2:]][key[1]] = key
         return dict(leaves)
 

@@ -54,7 +54,7 @@ _IN_OPTAX = """
     generalized_kl_divergence hinge_loss huber_loss kl_divergence l2_loss log_cosh ntxent
     safe_softmax_cross_entropy sigmoid_binary_cross_entropy sigmoid_focal_loss smooth_labels
     softmax_cross_entropy softmax_cross_entropy_with_integer_labels squared_error
-    adamaxw adan fromage lbfgs noisy_sgd novograd optimistic_adam optimistic_adam_v2
+    adamaxw adan fromage noisy_sgd novograd optimistic_adam optimistic_adam_v2
     optimistic_gradient_descent polyak_sgd rprop sign_sgd signum sm3 yogi
     add_noise apply_every centralize conditionally_mask conditionally_transform flatten
     measure_with_ema monitor normalize_by_update_norm snapshot stateless stateless_with_tree_map

@@ -20,6 +20,7 @@ from optx._core.order import TO_RESUME, Trait
 from optx._core.shards import declared_by
 from optx._inspect.access import scale_loss
 from optx._matrix.rule import ByLayer
+from optx._smooth.feasible import within_bounds
 from optx._training import replicas
 from optx._trees.layout import Layout
 from optx._trees.leaves import is_array, is_trainable, mask_leaves
@@ -71,7 +72,7 @@ def make_step(
         link._check_order(_ORDER, state, params=params)
         own, extra = _split_keywords(keywords, loss, 1 + len(args), link._sequential.keywords)
         call = _Call(lambda params: loss(params, *args, **own), link, has_aux, axis_name)
-        return call.step(params, state, extra)
+        return call.step(within_bounds(link, params, state), state, extra)
 
     return step
 

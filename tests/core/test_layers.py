@@ -13,7 +13,7 @@ import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
 LAYERS = "_stored _config _trees _arrays _core _matrix _parts _optax _schedules _rules _wrappers"
-LAYERS = [*LAYERS.split(), "_inspect", "_compile", "_training", "_plot", "plot"]
+LAYERS = [*LAYERS.split(), "_smooth", "_inspect", "_compile", "_training", "_plot", "plot"]
 # A function may import these when it is called, even from a lower layer.
 ON_DEMAND = ("optx._compile", "optx._matrix.stages", "optx._optax", "optx._parts.rows")
 HARDWARE = re.compile(
@@ -129,7 +129,7 @@ def without_docstrings(source):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("layer", ["_rules", "_wrappers"])
+@pytest.mark.parametrize("layer", ["_rules", "_wrappers", "_smooth"])
 def test_no_rule_or_wrapper_names_a_platform_or_a_compiler(layer):
     sources = {name: text for name, text in MODULES.items() if name.startswith(f"optx.{layer}.")}
     assert sources and HARDWARE.search(

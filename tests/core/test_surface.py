@@ -13,7 +13,8 @@ HOOKS |= {"matrices_for_apply", "matrices_for_refresh", "map_matrix", "matrix_dt
 def test_the_contract_suite_covers_every_public_transformation():
     public = (getattr(optx, name) for name in optx.__all__)
     classes = {x.__name__ for x in public if isinstance(x, type) and hasattr(x, "step")}
-    assert classes - {"GradientTransformation", "Rule"} == set(catalog.PUBLIC)
+    searches = {"lbfgs", "ssbroyden"}  # these need a loss, and have their own in tests/smooth
+    assert classes - {"GradientTransformation", "Rule"} - searches == set(catalog.PUBLIC)
 
 
 def test_nothing_is_public_by_accident():

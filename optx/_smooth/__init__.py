@@ -1,0 +1,1 @@
+"""Quasi-Newton methods, for losses that are smooth and have no noise."""

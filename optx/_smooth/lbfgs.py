@@ -1,0 +1,116 @@
+"""Limited-memory BFGS, with or without bounds."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optx._arrays.counters import at_step
+from optx._arrays.dtypes import scalar_dtype
+from optx._arrays.sharding import full_like
+from optx._config.arguments import Flag, LearningRate, Tree, Whole
+from optx._core.flow import Flow
+from optx._parts.frozen import unless_frozen
+from optx._smooth.bounded import bounded_direction
+from optx._smooth.box import Box, bounds_by_leaf, check_bounds
+from optx._smooth.hessians import Compact, Dense, Pairs
+from optx._smooth.method import Memory, QuasiNewton, Secant, descent, gathered
+from optx._smooth.vectors import Vector, each, row_of
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, map_leaves, mask_leaves, present
+
+
+class lbfgs(QuasiNewton):
+    """L-BFGS, or with `bounds` L-BFGS-B (Byrd, Lu, Nocedal and Zhu, 1995), with a line search.
+
+    It is for a loss that is smooth and has no noise. Run it with `minimize` or `make_step`, or pass
+    `step` the loss as `value=` and its function as `value_fn=`. No step raises the loss. If the
+    search finds no lower point, the parameters stay, `metrics` reports `failed`, and the next step
+    starts afresh from the gradient.
+
+    Args:
+        learning_rate: The first step that each search tries, as a multiple of L-BFGS's own.
+        memory_size: How many steps it remembers. Each takes twice the parameters' memory.
+        scale_init_precond: Whether to scale the direction by the latest curvature.
+        bounds: `(lower, upper)`. Each is a number, an array, or a prefix of the parameters' tree,
+            with infinities for no bound. From outside them, a step only moves to the nearest bound.
+
+    Examples:
+        >>> tx = optx.lbfgs(bounds=(0.0, 2.0))
+        >>> loss = lambda x: jnp.sum((x - jnp.array([-1.0, 1.0, 3.0])) ** 2)
+        >>> print(optx.minimize(loss, jnp.zeros(3), tx).params.round(4))
+        [0. 1. 2.]
+    """
+
+    learning_rate: LearningRate = None
+    memory_size: Annotated[int, Whole(1, static=True)] = 10
+    scale_init_precond: Flag = True
+    _: KW_ONLY
+    bounds: Annotated[tuple[Tree, Tree], check_bounds] | None = None
+
+    def _empty(self, layout: Layout, params: Leaves) -> tuple[dict[str, Leaves], Array]:
+        if self.bounds is not None:
+            bounds_by_leaf(self.bounds, layout, params)
+
+        def stack(p: Array) -> Array:
+            zeros = full_like(p, 0)
+            return jax.vmap(lambda: zeros, axis_size=self.memory_size)()
+
+        # The curvature is `s·y` for each pair, and then the latest `s·y / y·y`.
+        curvature = jnp.zeros(self.memory_size + 1, scalar_dtype(params))
+        return {name: map_leaves(stack, params) for name in "sy"}, curvature
+
+    def _first_trial(self, steps: Array) -> Any:
+        rate = 1.0 if self.learning_rate is None else self.learning_rate
+        return at_step("lbfgs: learning_rate", rate, steps, float)
+
+    def _box(self, flow: Flow) -> Box | None:
+        if self.bounds is None:
+            return None
+        params = mask_leaves(flow.params, present(flow.updates))
+        sides = bounds_by_leaf(self.bounds, flow.layout, params)
+        return Box(*(gathered(flow, unless_frozen(flow, x, params)) for x in sides))
+
+    def _direction(self, memory: Memory, grad: Vector, room: Box | None) -> Vector:
+        pairs = Pairs(memory.pairs["s"], memory.pairs["y"], memory.curvature[:-1], memory.age)
+        scale = jnp.ones((), grad.dtype)
+        if self.scale_init_precond:  # with nothing to go by, a step of length 1
+            scale = jnp.where(pairs.age > 0, memory.curvature[-1], 1 / descent(grad, room).norm())
+            scale = jnp.where(jnp.isfinite(scale), scale, 1)
+        if room is None:
+            return _two_loops(pairs, scale, grad * -1)
+        form = Dense if grad.size <= 2 * self.memory_size else Compact
+        return bounded_direction(form(pairs, 1 / scale), grad, room, scale)
+
+    def _learn(self, memory: Memory, secant: Secant) -> Memory:
+        size = self.memory_size
+        row = jnp.where(secant.is_usable, lax.rem(memory.age, jnp.int32(size)), -1)
+
+        def put(stack: Array, x: Array) -> Array:
+            return stack.at[row].set(x, mode="drop", wrap_negative_indices=False)
+
+        pairs = {k: each(put, memory.pairs[k], x) for k, x in (("s", secant.s), ("y", secant.y))}
+        curvature = jnp.where(jnp.arange(size + 1) == row, secant.sy, memory.curvature)
+        is_last = secant.is_usable & (jnp.arange(size + 1) == size)
+        return Memory(memory.age, pairs, jnp.where(is_last, secant.sy / secant.yy, curvature))
+
+
+def _two_loops(pairs: Pairs, scale: Array, v: Vector) -> Vector:
+    """The inverse Hessian times `v` (Nocedal, 1980)."""
+    size, rows = len(pairs.sy), jnp.arange(len(pairs.sy))
+    newest, oldest = pairs.age - 1, jnp.maximum(pairs.age - size, 0)
+
+    def back(i: Array, carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
+        (q, alphas), row = carry, lax.rem(newest + oldest - i, jnp.int32(size))
+        alpha = (pairs.s[row] @ q) / row_of(pairs.sy, row)
+        return q - pairs.y[row] * alpha, jnp.where(rows == row, alpha, alphas)
+
+    q, alphas = lax.fori_loop(oldest, pairs.age, back, (v, pairs.sy))
+
+    def forth(i: Array, r: Vector) -> Vector:
+        row = lax.rem(i, jnp.int32(size))
+        return r + pairs.s[row] * (row_of(alphas, row) - (pairs.y[row] @ r) / row_of(pairs.sy, row))
+
+    return lax.fori_loop(oldest, pairs.age, forth, q * scale)

@@ -1,0 +1,217 @@
+"""`minimize`: any transformation in one compiled loop, until the gradient vanishes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optx._arrays.dtypes import cast, standard_promotion, wide_dtype
+from optx._arrays.sharding import vary_like
+from optx._config.arguments import Scalar, Tree, Whole, Within
+from optx._core.chain import as_link
+from optx._core.link import Link
+from optx._core.order import Trait
+from optx._core.records import records_with_paths
+from optx._smooth.checks import check_dtypes, not_differentiable
+from optx._smooth.feasible import differentiated, nearest_allowed, within_bounds, without_frozen
+from optx._smooth.method import QuasiNewton, SearchState
+from optx._smooth.vectors import Vector, each
+from optx._stored import stored
+from optx._trees.layout import Layout
+from optx._trees.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
+
+_PATIENCE = 10  # searches in a row that lower neither the loss nor its gradient
+
+
+@stored
+class Minimum(NamedTuple):
+    params: Tree
+    state: Tree
+    value: Array
+    steps: Array
+    evaluations: Array
+    converged: Array
+
+
+def minimize(
+    loss: "Callable[..., Any]",
+    params: Tree,
+    tx: Any,
+    *args: Any,
+    max_steps: "Scalar" = 1000,
+    tolerance: "Scalar" = 1e-6,
+) -> Minimum:
+    """Steps `tx` on `loss(params, *args)` in one compiled loop, and evaluates no point twice.
+
+    It stops when no element of the gradient exceeds `tolerance`, apart from what bounds, `project`
+    or `freeze` hold back. Only then is `converged` true. It also stops after `max_steps`, if the
+    loss is not finite, and if a line search can get no lower, which is the usual end in float32.
+
+    Each call compiles. To solve many problems, put it under `jit` or `vmap`.
+
+    Args:
+        loss: A function from the parameters and `args` to a real scalar.
+        params: Where to start, in float32 or float64.
+        tx: Any transformation, such as `lbfgs()` or `adam(0.01)`.
+        *args: The loss's other arguments.
+        max_steps: The most steps to take.
+        tolerance: The size of gradient that counts as zero.
+
+    Returns:
+        A named tuple of `params`, `state`, `value`, `steps`, `evaluations` and `converged`. The
+        count leaves out evaluations in a search from another library.
+
+    Examples:
+        >>> result = optx.minimize(lambda x, y: (x - y) ** 2, 0.0, optx.lbfgs(), 3.0)
+        >>> print(result.params, result.converged)
+        3.0 True
+    """
+    if not callable(loss):
+        raise TypeError(
+            f"minimize takes (loss, params, tx), and the loss is a function; got {loss!r}."
+        )
+    link = as_link("minimize: tx", tx)
+    limits = (
+        Whole(0)("minimize: max_steps", max_steps),
+        Within("[0, inf)")("minimize: tolerance", tolerance),
+    )
+    if link._sequential.having(Trait.UNSCALES):
+        raise ValueError("minimize works in float32 or float64, so take loss_scale out.")
+    layout, (others, structure) = Layout(params), jax.tree.flatten(args)
+    moving = link._unfrozen(layout, differentiated(layout))
+    if not any(present(moving)):
+        raise ValueError("minimize has no floating parameter to move. For 1, write 1.0.")
+    check_dtypes("minimize", layout, moving)
+
+    # Arrays are arguments, so that the program holds no copy of the data.
+    def solve(arrays: Leaves, data: Leaves) -> Minimum:
+        given = jax.tree.unflatten(structure, combine(others, data))
+        whole = Layout(layout.build(combine(layout.leaves, arrays)))
+        return _Problem(lambda p: loss(p, *given), link, whole, present(moving)).solve(
+            arrays + data, *limits
+        )
+
+    result = jax.jit(solve)(combine(_arrays(layout.leaves), moving), _arrays(others))
+    return result._replace(params=layout.build(combine(layout.leaves, result.params)))
+
+
+def _arrays(leaves: Leaves) -> Leaves:
+    return mask_leaves(leaves, map(is_array, leaves))
+
+
+class _Run(NamedTuple):
+    x: Leaves
+    state: Tree
+    value: Array
+    grads: Leaves
+    size: Array  # of the projected gradient
+    least: Array  # size so far
+    idle: Array  # searches since the last progress
+    steps: Array
+    evaluations: Array
+
+
+class _Problem:
+    def __init__(
+        self, loss: Callable[[Tree], Array], tx: Link, layout: Layout, moving: list[bool]
+    ) -> None:
+        self._loss, self._tx, self._layout, self._moving = loss, tx, layout, moving
+        self._searches = any(isinstance(x, QuasiNewton) for x in tx._sequential.all)
+
+    def solve(self, given: Leaves, max_steps: Scalar, tolerance: Scalar) -> Minimum:
+        state = self._tx.init(self._layout.tree)
+        x = self._leaves(within_bounds(self._tx, self._layout.tree, state, projects=True))
+        grads, zero, unknown = (
+            map_leaves(jnp.zeros_like, x),
+            jnp.int32(0),
+            jnp.array(jnp.inf, _vector(x).dtype),
+        )
+        run = _Run(x, state, unknown, grads, unknown, unknown, zero, zero, zero)
+        step = self._search_step if self._searches else self._plain_step
+        if not self._searches:  # a search evaluates the start itself, so the loss compiles once
+            value, grads = not_differentiable(self._evaluate(x))
+            size = self._size(x, grads, state)
+            run = run._replace(value=value, grads=grads, size=size, evaluations=zero + 1)
+
+        def goes_on(run: _Run) -> Array:
+            is_finite = jnp.isfinite(run.value) & jnp.isfinite(run.size)
+            has_time = (run.steps < max_steps) & (run.idle < _PATIENCE)
+            return (run.evaluations == 0) | is_finite & has_time & (run.size > tolerance)
+
+        run = lax.while_loop(
+            goes_on, lambda run: step(run, goes_on(run)), vary_like(run, given, None)
+        )
+        converged = jnp.isfinite(run.value) & (run.size <= tolerance)
+        return Minimum(run.x, run.state, run.value, run.steps, run.evaluations, converged)
+
+    def _moved(self, run: _Run, is_running: Array) -> tuple[Leaves, Tree]:
+        # Under `vmap`, a problem that is done still comes here. With no loss, it does not search.
+        extra = {"value": jnp.where(is_running, run.value, jnp.nan), "value_fn": self._value}
+        grads = self._layout.build(run.grads)
+        if "*" in self._tx._sequential.keywords:
+            extra["grad"] = grads
+        params, state = self._tx.step(grads, self._params(run.x), run.state, **extra)
+        return self._leaves(params), state
+
+    def _plain_step(self, run: _Run, is_running: Array) -> _Run:
+        x, state = self._moved(run, is_running)
+        has_moved = each(jnp.not_equal, _vector(x), _vector(run.x)).sum() > 0
+        value, grads = lax.cond(
+            has_moved, lambda: self._evaluate(x), lambda: (run.value, run.grads)
+        )
+        size, count = self._size(x, grads, state), run.evaluations + cast(has_moved, jnp.int32)
+        return _Run(x, state, value, grads, size, run.least, run.idle, run.steps + 1, count)
+
+    def _search_step(self, run: _Run, is_running: Array) -> _Run:
+        x, state = self._moved(run, is_running)
+        old, new = _search_in(run.state), _search_in(state)
+        value, grads = cast(new.value, run.value.dtype), self._leaves(new.grad)
+        size = self._size(x, grads, state)
+        idle = run.idle + cast(new.evaluations > old.evaluations, jnp.int32)
+        idle = jnp.where((value < run.value) | (size < run.least), 0, idle)
+        # A search that failed straight down the gradient would only repeat itself.
+        idle = jnp.where(new.failed & (old.age == 0), _PATIENCE, idle)
+        steps = run.steps + cast(run.evaluations > 0, jnp.int32)
+        least, count = jnp.minimum(size, run.least), jnp.maximum(new.evaluations, 1)
+        return _Run(x, state, value, grads, size, least, idle, steps, count)
+
+    def _size(self, x: Leaves, grads: Leaves, state: Tree) -> Array:
+        """The largest element of the projected gradient."""
+
+        def projected(x: Array, grad: Array, free: Array, allowed: Array) -> Array:
+            # `x - free` would round a small gradient to zero.
+            return abs(jnp.where((allowed == free) | ~jnp.isfinite(grad), grad, x - allowed))
+
+        with standard_promotion():
+            flow = without_frozen(self._tx, self._layout.build(grads), self._params(x), state)
+            free = map_leaves(jnp.subtract, x, flow.updates)
+            allowed = nearest_allowed(self._tx, flow, combine(flow.params, free))
+            sizes = _vector(map_leaves(projected, x, flow.updates, free, allowed))
+            return each(lambda x: jnp.where(jnp.isnan(x), jnp.inf, x), sizes).max()
+
+    def _value(self, params: Tree) -> Array:
+        value = self._loss(params)
+        if not is_array(value) or value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
+            got = jax.typeof(value).str_short() if is_array(value) else f"a {type(value).__name__}"
+            raise TypeError(f"minimize: loss must return a real scalar, got {got}.")
+        return cast(value, wide_dtype(value))
+
+    def _evaluate(self, x: Leaves) -> tuple[Array, Leaves]:
+        return jax.value_and_grad(lambda x: self._value(self._params(x)))(x)
+
+    def _params(self, x: Leaves) -> Tree:
+        return self._layout.build(combine(self._layout.leaves, x))
+
+    def _leaves(self, tree: Tree) -> Leaves:
+        leaves = mask_leaves(self._layout.read(tree, "parameters"), self._moving)
+        return map_leaves(lambda x: cast(x, x.dtype), leaves)
+
+
+def _vector(leaves: Leaves) -> Vector:
+    return Vector([x for x in leaves if x is not None])
+
+
+def _search_in(state: Tree) -> SearchState:
+    return next(x for _, x in records_with_paths(state) if isinstance(x, SearchState))

@@ -1,0 +1,155 @@
+"""The line search of Moré and Thuente, ACM Transactions on Mathematical Software 20 (1994).
+
+It seeks a step that meets the strong Wolfe conditions: the loss falls enough, and its slope
+flattens. Failing that, it takes the lowest point that it saw.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optx._arrays.sharding import vary_like
+from optx._smooth.vectors import Vector, either
+
+_DECREASE, _CURVATURE = 1e-3, 0.9  # in the two conditions
+_NARROWEST = 0.1  # an interval, as a share of its far end
+_SHRINK = 0.66  # what two trials must do to the interval, or else it is halved
+_GROWTH = 1.1, 4.0  # the least and the most that a stride grows, until a minimum is enclosed
+_MOST_TRIALS = 20
+
+
+class Trial(NamedTuple):
+    step: Array
+    value: Array
+    slope: Array
+
+    def tilted(self, slope: Array) -> "Trial":
+        return Trial(self.step, self.value - slope * self.step, self.slope - slope)
+
+
+class Found(NamedTuple):
+    step: Array  # 0 if the search failed
+    value: Array
+    grad: Vector
+    evaluations: Array
+
+
+class _Search(NamedTuple):
+    found: Found
+    step: Array  # to try next
+    best: Trial
+    other: Trial  # the interval's other end, which is `best` until a minimum is enclosed
+    widths: tuple[Array, Array]  # the last two
+    has_turned: Array  # whether a trial was low enough, and its slope pointed up
+    goes_on: Array
+
+
+def search(
+    evaluate: Callable[[Array], tuple[Array, Vector]],
+    direction: Vector,
+    value: Array,
+    grad: Vector,
+    first: Array,
+    limits: tuple[Array, Array],
+) -> Found:
+    """`limits` are the shortest step that changes the parameters, and the longest allowed.
+
+    A `value` of infinity is not known yet. The search then evaluates step 0, and ends.
+    """
+    (resolution, longest), zero = limits, jnp.zeros_like(first)
+    start = Trial(zero, value.astype(zero.dtype), grad @ direction)
+    wanted, noise = _DECREASE * start.slope, jnp.finfo(value.dtype).eps * abs(start.value)
+
+    is_unknown = value == jnp.inf
+
+    def advance(s: _Search) -> _Search:
+        value, grad = evaluate(s.step)
+        trial = Trial(s.step, value.astype(zero.dtype), grad @ direction)
+        is_finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.slope)
+        trial = trial._replace(value=jnp.where(is_finite, trial.value, jnp.inf))
+        is_low = trial.value <= start.value + wanted * trial.step
+        is_flat = abs(trial.slope) <= -_CURVATURE * start.slope
+        is_met = is_unknown | is_low & (is_flat | ((trial.step >= longest) & (trial.slope < 0)))
+        found = either(is_met | (trial.value < s.found.value), (s.step, value, grad), s.found[:3])
+
+        has_turned = s.has_turned | (is_low & (trial.slope >= 0))
+        tilt = jnp.where(~has_turned & ~is_low & (trial.value <= s.best.value), wanted, 0)
+        was_enclosed = s.other.step != s.best.step
+        step, is_higher, is_across = _next_step(
+            s.best.tilted(tilt), s.other.tilted(tilt), trial.tilted(tilt), was_enclosed
+        )
+        best = either(is_higher, s.best, trial)
+        other = either(
+            is_higher, trial, either(is_across, s.best, either(was_enclosed, s.other, trial))
+        )
+
+        is_enclosed, width = other.step != best.step, abs(other.step - best.step)
+        is_slow = is_enclosed & (width >= _SHRINK * s.widths[0])
+        step = jnp.where(is_slow | ~jnp.isfinite(step), (best.step + other.step) / 2, step)
+        step = jnp.where(~is_finite & (best.step == 0), trial.step / 10, step)
+        step = jnp.minimum(jnp.maximum(step, resolution), longest)
+
+        near, far = jnp.minimum(best.step, other.step), jnp.maximum(best.step, other.step)
+        margin = jnp.where(is_enclosed, jnp.minimum(step - near, far - step), step - far)
+        # There is no room for a new point, or rounding would hide what it gains.
+        is_spent = (margin < resolution) | (margin <= 0)
+        is_spent |= is_enclosed & ((width <= _NARROWEST * far) | (-far * start.slope <= noise))
+        count = s.found.evaluations + 1
+        widths = either(is_enclosed, (s.widths[1], width), s.widths)
+        goes_on = ~is_met & ~is_spent & (count < _MOST_TRIALS)
+        return _Search(
+            Found(found[0], found[1], found[2], count),
+            step,
+            best,
+            other,
+            widths,
+            has_turned,
+            goes_on,
+        )
+
+    first = jnp.where(is_unknown, 0, jnp.minimum(jnp.maximum(first, resolution), longest))
+    goes_on = is_unknown | jnp.isfinite(value + start.slope) & (start.slope < 0) & (first > 0)
+    nothing, widths = Found(zero, value, grad, jnp.int32(0)), (zero + jnp.inf,) * 2
+    initial = _Search(nothing, first, start, start, widths, jnp.array(False), goes_on)
+    return lax.while_loop(lambda s: s.goes_on, advance, vary_like(initial, [value], None)).found
+
+
+def _next_step(best: Trial, other: Trial, trial: Trial, is_enclosed: Array) -> tuple[Array, ...]:
+    """The paper's four cases. Also whether `trial` is higher than `best`, or across a minimum."""
+    is_higher, is_across = trial.value > best.value, trial.slope * jnp.sign(best.slope) < 0
+    stride, t = trial.step - best.step, trial.step
+    cubic, has_minimum = _cubic(trial, best)
+    secant = t - stride * trial.slope / (trial.slope - best.slope)
+    chord = (trial.value - best.value) / stride
+    quadratic = best.step + stride * best.slope / (best.slope - chord) / 2
+
+    back, _ = _cubic(best, trial)  # the same point, with no cancellation close to `best`
+    is_cautious = abs(back - best.step) < abs(quadratic - best.step)
+    if_higher = jnp.where(is_cautious, back, (back + quadratic) / 2)
+    if_across = jnp.where(abs(cubic - t) > abs(secant - t), cubic, secant)
+
+    end = jnp.where(is_enclosed, other.step, t + _GROWTH[1] * stride)
+    cubic = jnp.where(has_minimum & ((cubic - t) * stride > 0), cubic, end)
+    ahead = abs(cubic - t), abs(secant - t)
+    if_flatter = t + jnp.sign(stride) * jnp.where(
+        is_enclosed,
+        jnp.minimum(jnp.minimum(*ahead), _SHRINK * abs(end - t)),
+        jnp.clip(jnp.maximum(*ahead), (best.step > 0) * _GROWTH[0] * stride, end - t),
+    )
+    if_steeper = jnp.where(is_enclosed, _cubic(trial, other)[0], end)
+
+    step = jnp.where(abs(trial.slope) < abs(best.slope), if_flatter, if_steeper)
+    step = jnp.where(is_higher, if_higher, jnp.where(is_across, if_across, step))
+    return step, is_higher, is_across
+
+
+def _cubic(a: Trial, b: Trial) -> tuple[Array, Array]:
+    """The minimum of the cubic through two trials, and whether it has one."""
+    theta = 3 * (a.value - b.value) / (b.step - a.step) + a.slope + b.slope
+    scale = jnp.maximum(abs(theta), jnp.maximum(abs(a.slope), abs(b.slope)))  # against overflow
+    square = (theta / scale) ** 2 - (a.slope / scale) * (b.slope / scale)
+    gamma = jnp.sign(b.step - a.step) * scale * jnp.sqrt(jnp.maximum(square, 0))
+    share = (gamma - a.slope + theta) / (2 * gamma - a.slope + b.slope)
+    return a.step + share * (b.step - a.step), square > 0

@@ -1,0 +1,217 @@
+"""The searches beside other links and JAX's transformations, and `minimize` with other rules."""
+
+import pathlib
+import pickle
+
+import equinox as eqx
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import optx
+from tests.helpers import assert_close
+from tests.smooth.test_methods import METHODS, every_method, watched
+
+START = {"w": np.linspace(0, 1, 24).reshape(8, 3), "b": np.float32(2), "n": 7}
+MINIMUM = {"w": np.ones((8, 3)), "b": 1, "n": 7}
+LBFGS = optx.lbfgs()
+
+
+def loss(p):
+    return (
+        jnp.sum(np.arange(1.0, 4) * (p["w"] - p["b"]) ** 2) + (p["b"] - 1) ** 4 + (p["b"] - 1) ** 2
+    )
+
+
+def bowl(x):
+    return jnp.sum((x - 1) ** 2)
+
+
+@pytest.mark.quick("bounded-Explicit", "ssbroyden-Auto", "lbfgs-Explicit")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
+@every_method
+def test_sharded_parameters(tx, axis_type):
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,))
+    places = {"w": jax.NamedSharding(mesh, P("x")), "b": jax.NamedSharding(mesh, P())}
+    params = jax.device_put({k: START[k] for k in places}, places)
+    result = optx.minimize(loss, params, tx, tolerance=1e-5)
+    assert_close(result.params | {"n": 7}, MINIMUM, 0, 1e-4)
+    assert result.params["w"].sharding.is_equivalent_to(places["w"], 2)
+    for state in (result.state, tx.init(params)):
+        expected = jax.tree.leaves(optx.state_shardings(tx, params, places))
+        assert all(
+            x.sharding.is_equivalent_to(y, x.ndim) for x, y in zip(jax.tree.leaves(state), expected)
+        )
+
+
+@pytest.mark.quick("bounded")
+@every_method
+def test_a_problem_on_each_device(tx):
+    def solve(target):
+        return optx.minimize(lambda x: bowl(x - target + 1), 0 * target, tx).params
+
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    solve = jax.shard_map(solve, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_close(jax.jit(solve)(jnp.arange(8.0)), np.arange(8), 0, 1e-6)
+
+
+HALF = np.arange(8)[:, None] < 4
+FREEZERS = {
+    "before": lambda tx: optx.chain(optx.freeze({"w": HALF, "b": True, "n": True}), tx),
+    "after": lambda tx: optx.chain(tx, optx.freeze({"w": HALF, "b": True, "n": True}), optx.ema()),
+    "group": lambda tx: optx.skip_nonfinite(
+        optx.partition(
+            {
+                0: optx.chain(optx.freeze({"w": HALF, "b": True, "n": True}), tx),
+                1: optx.set_to_zero(),
+            },
+            {"w": 0, "b": 1, "n": 1},
+        )
+    ),
+}
+
+
+@pytest.mark.quick("before-ssbroyden", "group-bounded")
+@pytest.mark.parametrize("name", ["bounded", "ssbroyden"])
+@pytest.mark.parametrize("way", FREEZERS)
+def test_frozen_parts_stay_even_out_of_bounds(way, name):
+    tx, best = (optx.lbfgs(bounds=(0.5, 1.5)), 1.5) if name == "bounded" else (METHODS[name], 2)
+    result = optx.minimize(loss, START, FREEZERS[way](tx))
+    assert result.converged
+    assert_close(result.params, START | {"w": np.where(HALF, START["w"], best)}, 0, 1e-6)
+
+
+def test_optaxs_loop_stays_within_bounds():
+    tx = optx.lbfgs(bounds=(0.1, 0.7))
+
+    def scaled(x, factor):
+        return factor * bowl(3 * x * (-1) ** np.arange(50) + np.arange(50) % 2 * 5)
+
+    def step(carry, _):
+        x, state = carry
+        value, grad = optax.value_and_grad_from_state(scaled)(x, factor=2.0, state=state)
+        updates, state = tx.update(
+            grad, state, x, value=value, grad=grad, value_fn=scaled, factor=2.0
+        )
+        return (optax.apply_updates(x, updates), state), x
+
+    x = jnp.linspace(0.1, 0.7, 50)
+    _, points = jax.lax.scan(step, (x, tx.init(x)), length=10)
+    assert np.all((points >= 0.1) & (points <= 0.7))
+    assert_close(points[-1], np.tile([1 / 3, 0.7], 25), 0, 1e-8)
+
+
+@pytest.mark.parametrize("name", ["bounded", "ssbroyden"])
+def test_a_saved_run_goes_on(name):
+    tx = pickle.loads(pickle.dumps(METHODS[name]))
+    assert tx == METHODS[name]
+    template = pickle.loads(pickle.dumps((START, tx.init(START))))
+    saved = (pathlib.Path(__file__).parent / f"{name}.msgpack").read_bytes()  # after 3 steps
+    step, runs = jax.jit(optx.make_step(loss, tx)), []
+    for params, state, steps in (
+        (*template, 5),
+        (*flax.serialization.from_bytes(template, saved), 2),
+    ):
+        state, _ = optx.carry_over(state, template[1])
+        for _ in range(steps):
+            params, state, _ = step(params, state)
+        runs.append(params)
+    assert_close(*runs, 1e-5, 1e-5)
+
+
+def test_a_module_with_settings():
+    model = (
+        eqx.nn.Linear(1, 1, key=jax.random.key(0)),
+        eqx.nn.Dropout(0.5, inference=True),
+        jnp.tanh,
+    )
+
+    def misfit(model, kind, x):
+        assert kind == "line"
+        return jnp.sum((model[1](jax.vmap(model[0])(x)) - 2 * x) ** 2)
+
+    result = optx.minimize(misfit, model, LBFGS, "line", jnp.arange(3.0)[:, None])
+    assert_close(result.params[0].weight, np.full((1, 1), 2), 0, 1e-6)
+    assert result.params[1:] == model[1:]
+
+
+@pytest.mark.parametrize(
+    "tx, minimum",
+    [
+        (optx.accumulate(optx.sgd(optx.linear_schedule(0, 0.3, 3)), 2), 1),
+        (optx.chain(optx.sgd(0.3), optx.project(lambda x: jnp.minimum(x, 0.5))), 0.5),
+        (optax.sgd(0.3), 1),
+    ],
+)
+def test_first_order_rules(tx, minimum):
+    watching, points = watched(bowl)
+    result = optx.minimize(watching, jnp.array([-1.0, 3]), tx)
+    assert result.converged and len(points) == len(set(points)) == result.evaluations
+    assert_close(result.params, np.full(2, minimum), 0, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "function, tx",
+    [
+        (bowl, optx.sgd(0.0)),
+        (bowl, optx.sgd(1e200)),
+        (lambda x: bowl(x) * jnp.nan, LBFGS),
+        (lambda x: jnp.sum(jnp.sqrt(x - 1e20)), optx.lbfgs(bounds=(1e20, np.inf))),
+        (jnp.sum, LBFGS),
+    ],
+)
+def test_stopping_is_not_converging(function, tx):
+    assert not optx.minimize(function, jnp.full(2, 1e20), tx, max_steps=5).converged
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (
+            lambda: optx.chain(optx.clip_by_global_norm(1.0), LBFGS),
+            "clip_by_global_norm.*Take it out",
+        ),
+        (lambda: optx.chain(LBFGS, optx.project(abs)), r"lbfgs\(bounds="),
+        (lambda: optx.chain(optx.add_decayed_weights(0.1), LBFGS), "penalty"),
+        (lambda: optx.chain(optx.adam(0.1), LBFGS), "one after the other"),
+        (lambda: optx.chain(LBFGS, LBFGS), "one after the other"),
+        (lambda: optx.chain(optax.clip(1.0), LBFGS), "spoil"),
+        (lambda: optx.accumulate(optx.ssbroyden(), 2), "all the data"),
+        (lambda: optx.lookahead(LBFGS), "spoil"),
+        (lambda: optx.lbfgs(bounds=(1, 0)), "cross"),
+        (lambda: optx.lbfgs(bounds=(np.array([0, 2]), 1)), "cross"),
+        (lambda: optx.lbfgs(bounds=(np.nan, 1)), "cross"),
+        (lambda: optx.lbfgs(bounds=(0, None)), "infinity"),
+        (lambda: optx.lbfgs(bounds=(np.zeros(3), 1)), "shape"),
+        (lambda: optx.lbfgs(bounds=[(0, 1), (2, 3)]), "SciPy"),
+        (lambda: optx.ssbroyden(max_size=1), "would take.*GB"),
+    ],
+)
+def test_mistakes(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        optx.minimize(bowl, jnp.zeros(2), make())
+
+
+def test_what_a_search_cannot_take():
+    x = jnp.zeros(2)
+    for dtype, message in ((jnp.bfloat16, "Cast it"), (complex, "two leaves")):
+        with pytest.raises(TypeError, match=message):
+            LBFGS.init(x.astype(dtype))
+    with pytest.raises(TypeError, match="value_fn="):
+        LBFGS.step(x, x, LBFGS.init(x))
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda x: optx.minimize(bowl, x, LBFGS).value)(x)
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda x: optx.make_step(bowl, LBFGS)(x, LBFGS.init(x))[0].sum())(x)
+
+
+@every_method
+def test_it_lowers_for_accelerators(tx):
+    with jax.enable_x64(False):
+        x, step = jnp.zeros(30), jax.jit(optx.make_step(bowl, tx))
+        assert jax.export.export(step, platforms=["cuda", "tpu"])(x, tx.init(x)).nr_devices == 1
