@@ -16,6 +16,7 @@ nav:
   - Tuning a run: tuning.md
   - Fine-tuning layer by layer: layers.md
   - Recipes: recipes.md
+  - Solving smooth problems: smooth.md
   - Muon and SOAP: matrices.md
   - Averaging: averaging.md
   - Low precision: precision.md

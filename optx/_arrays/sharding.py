@@ -113,6 +113,11 @@ def varying_axes(x: Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def untracked(axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """Those along which JAX does not sum the gradient of a shared parameter, as under `pmap`."""
+    return tuple(x for x in axes if x not in varying_axes(lax.axis_index(x)))
+
+
 def split_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:
     """The axes, less those along which `shard_map` knows that `x` is one replicated value."""
     # Under pmap and vmap nothing is marked as varying, not even the index along the axis.

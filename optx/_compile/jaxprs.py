@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
@@ -212,6 +212,18 @@ def passed_through(eqn: JaxprEqn) -> dict[int, int]:
     }
 
 
+def bodies(eqn: JaxprEqn) -> list[Any]:
+    return [body] if (body := expanded(eqn)) else [*jaxprs_in_params(eqn.params)]
+
+
+def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """An operation, and those inside it at any depth."""
+    yield eqn
+    for jaxpr in bodies(eqn):
+        for inner in jaxpr.eqns:
+            yield from within(inner)
+
+
 def name_of(eqn: JaxprEqn) -> str:
     return eqn.primitive.name
 
@@ -296,3 +308,11 @@ def zeros_for(var: Var) -> Array:
     mesh = type_of(var).sharding.mesh
     with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
         return ad.zeros_like_aval(var.aval)
+
+
+COLLECTIVES = ("all_gather", "all_to_all", "ppermute", "psum", "reduce_scatter")
+
+
+def communicates(function: Callable[[], Tree]) -> bool:
+    eqns = (eqn for outer in Traced(function).jaxpr.eqns for eqn in within(outer))
+    return any(name_of(eqn).startswith(COLLECTIVES) for eqn in eqns)

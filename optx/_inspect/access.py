@@ -137,7 +137,8 @@ def metrics(state: Tree) -> dict[str, Array]:
     The metrics are `count`, `learning_rate`, `grad_norm` (before clipping), `loss_scale`, `skipped`
     (this step), `total_skipped`, `consecutive_skipped`, the `scale` of `reduce_on_plateau`,
     the `noise_scale` of `accumulate`, the norms of `record_norms` (vectors for stacked leaves),
-    and the values in `inject_hyperparams`. They are copies, so they outlive a donated state.
+    a line search's `value`, `evaluations` and `failed`, and the values in `inject_hyperparams`.
+    They are copies, so they outlive a donated state.
 
     Examples:
         >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(1e-3))

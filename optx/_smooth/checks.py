@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.dtypes import cast, is_narrow, wide_dtype
+from optx._arrays.dtypes import cast, is_narrow
 from optx._arrays.sharding import varying_axes
 from optx._config.arguments import Tree
 from optx._core.flow import Extension, Flow, RunStep
@@ -15,6 +15,7 @@ from optx._core.order import Trait
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, mask_leaves, present
 from optx._trees.paths import show
+from optx._wrappers.spikes import skip_spikes
 
 # These only choose the leaves or the steps that count.
 _HARMLESS = Trait.FREEZES | Trait.ZEROES | Trait.SPLITS | Trait.GUARDS
@@ -23,6 +24,7 @@ _REMEDIES = {
     Trait.DECAYS: "Add the penalty to the loss.",
     Trait.WINDOWS: "Sum over all the data inside the loss.",
     Trait.ROUNDS | Trait.UNSCALES: "Keep the parameters in float32 or float64, without it.",
+    Trait.GUARDS: "Take it out: no step raises the loss.",
     Trait.DESCENDS: "Run one after the other, each with its own state. To fix leaves, use freeze.",
 }
 
@@ -54,7 +56,8 @@ ALONE = _Alone()
 
 
 def _spoils(link: Link) -> bool:
-    is_harmless = link._traits & _HARMLESS and not link._traits & Trait.UNSCALES
+    is_picky = link._traits & Trait.UNSCALES or isinstance(link, skip_spikes)
+    is_harmless = link._traits & _HARMLESS and not is_picky
     return bool(link._traits & Trait.CHANGES) and not is_harmless
 
 
@@ -77,7 +80,8 @@ def checked_value(name: str, flow: Flow) -> Array:
     if value is None or not callable(flow.extra.get("value_fn")):
         raise TypeError(
             f"{name} needs the loss as value=, and the function from the parameters to it as "
-            "value_fn=. optx.minimize and optx.make_step pass both."
+            "value_fn=. optx.minimize and optx.make_step pass both, but Optax's wrappers drop "
+            "them: use optx's."
         )
     value, grads = jnp.asarray(value), [x for x in flow.updates if x is not None]
     if varying_axes(value) != frozenset().union(*map(varying_axes, grads)):
@@ -85,7 +89,7 @@ def checked_value(name: str, flow: Flow) -> Array:
             f"{name}: under shard_map, only one of the loss and its gradient differs between "
             "devices. End the loss with lax.pmean, and shard the parameters only under plain jit."
         )
-    return not_differentiable(cast(value, wide_dtype(value, *grads)))
+    return not_differentiable(cast(value, jnp.result_type(float)))
 
 
 @jax.custom_jvp

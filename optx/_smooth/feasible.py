@@ -1,6 +1,7 @@
 """Which points a transformation may reach, asked from outside its step."""
 
 import jax.numpy as jnp
+from jax import Array
 
 from optx._arrays.dtypes import standard_promotion
 from optx._config.arguments import Tree
@@ -8,7 +9,7 @@ from optx._core.boundary import enter, trainable
 from optx._core.flow import Flow
 from optx._core.link import Link
 from optx._core.order import Trait
-from optx._smooth.method import QuasiNewton, gathered, scattered
+from optx._smooth.method import QuasiNewton, descent, gathered, scattered
 from optx._trees.layout import Layout
 from optx._trees.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
 from optx._wrappers.freezing import FREEZING
@@ -23,7 +24,7 @@ def without_frozen(tx: Link, grads: Tree, params: Tree, state: Tree) -> Flow:
     return flow.replace(updates=mask_leaves(flow.updates, moving))
 
 
-def nearest_allowed(tx: Link, flow: Flow, point: Leaves) -> Leaves:
+def _nearest_allowed(tx: Link, flow: Flow, point: Leaves) -> Leaves:
     """`point`, taken within the bounds and through each `project`."""
     for link, seen in tx._sequential.visit(flow.layout, flow.updates):
         part = flow.replace(updates=seen)
@@ -36,6 +37,25 @@ def nearest_allowed(tx: Link, flow: Flow, point: Leaves) -> Leaves:
     return point
 
 
+def projected_gradient(tx: Link, flow: Flow) -> Leaves:
+    """The gradient, less what the bounds or a `project` hold back."""
+    x, grads = flow.params, flow.updates
+    for link, seen in tx._sequential.visit(flow.layout, grads):
+        part = flow.replace(updates=seen)
+        if isinstance(link, QuasiNewton) and (box := link._box(part)) is not None:
+            down = descent(gathered(part, grads), box.seen_from(gathered(part, x)))
+            return combine(grads, scattered(part, down * -1))
+    if not tx._sequential.having(Trait.PROJECTS):
+        return grads
+
+    def projected(x: Array, grad: Array, free: Array, allowed: Array) -> Array:
+        # `x - free` would round a small gradient to zero.
+        return jnp.where((allowed == free) | ~jnp.isfinite(grad), grad, x - allowed)
+
+    free = map_leaves(jnp.subtract, x, grads)
+    return map_leaves(projected, x, grads, free, _nearest_allowed(tx, flow, combine(x, free)))
+
+
 def within_bounds(tx: Link, params: Tree, state: Tree, *, projects: bool = False) -> Tree:
     """Where the loss may first be evaluated."""
     links = tx._sequential
@@ -44,7 +64,7 @@ def within_bounds(tx: Link, params: Tree, state: Tree, *, projects: bool = False
         return params
     with standard_promotion():
         flow = without_frozen(tx, _zeros(params), params, state)
-        point = mask_leaves(nearest_allowed(tx, flow, flow.params), present(flow.updates))
+        point = mask_leaves(_nearest_allowed(tx, flow, flow.params), present(flow.updates))
     return flow.layout.build(combine(flow.layout.leaves, point))
 
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from optx._arrays.arithmetic import difference
 from optx._arrays.counters import counter, safe_increment
-from optx._arrays.dtypes import cast, scalar_dtype
+from optx._arrays.dtypes import cast
 from optx._arrays.sharding import automatically_sharded, cast_like, full_like, vary_like
 from optx._config.arguments import Tree
 from optx._core.flow import Flow
@@ -94,7 +94,7 @@ class QuasiNewton(Link):
             age=counter(),
             evaluations=counter(),
             failed=jnp.array(False),
-            value=jnp.array(jnp.inf, scalar_dtype(params)),
+            value=jnp.array(jnp.inf, float),  # the loss may be wider than the parameters
             grad=layout.build(map_leaves(lambda p: full_like(p, 0), params)),
             pairs={name: layout.build(leaves) for name, leaves in pairs.items()},
             curvature=curvature,
@@ -129,7 +129,7 @@ class QuasiNewton(Link):
         is_usable = (
             has_moved & (sy > jnp.finfo(x.dtype).eps * fall) & jnp.isfinite(sy / yy + yy / sy)
         )
-        secant = Secant(s, y, sy, yy, found.step * fall, is_usable)
+        secant = Secant(s, y, sy, yy, cast(found.step * fall, sy.dtype), is_usable)
         memory = automatically_sharded(self._learn, memory, memory, secant)
         # There is nothing to find where no element can go downhill.
         failed = may_search & ~has_moved & (each(abs, descent(grad, room)).sum() != 0)
@@ -213,16 +213,20 @@ def _along(
         ends = moved, reach, box.ahead(direction)
         return box.clip(each(lambda x, t, bound: jnp.where(step >= t, bound, x), *ends))
 
-    def at(step: Array) -> tuple[Array, Vector]:
+    def at(step: Array) -> tuple[Array, Vector, Array]:
         new_value, new_grad = evaluate(point(step))
-        return not_differentiable(cast(new_value, value.dtype)), new_grad
+        # The path bends along the bounds, so one search can bring many elements to theirs.
+        onwards = direction if reach is None else direction.where(each(lambda t: step <= t, reach))
+        return not_differentiable(new_value), new_grad, new_grad @ onwards
 
     def least_step(x: Array, d: Array) -> Array:
         return jnp.where(d == 0, jnp.inf, jnp.finfo(x.dtype).eps * abs(x / d))
 
-    longest = jnp.array(jnp.inf, x.dtype) if reach is None else reach.min()
+    longest = jnp.array(jnp.inf)
+    if reach is not None:
+        longest = reach.where(each(lambda d: d != 0, direction)).max()
     limits = each(least_step, x, direction).min(), longest
-    found = search(at, direction, value, grad, first, limits)
+    found = search(at, value, grad, grad @ direction, first, limits)
     return either(found.step > 0, point(found.step), x), found
 
 

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.dtypes import cast, standard_promotion, wide_dtype
-from optx._arrays.sharding import vary_like
+from optx._arrays.host import on_device
+from optx._arrays.sharding import untracked, vary_like
 from optx._config.arguments import Scalar, Tree, Whole, Within
 from optx._core.chain import as_link
 from optx._core.link import Link
 from optx._core.order import Trait
 from optx._core.records import records_with_paths
 from optx._smooth.checks import check_dtypes, not_differentiable
-from optx._smooth.feasible import differentiated, nearest_allowed, within_bounds, without_frozen
+from optx._smooth.feasible import differentiated, projected_gradient, within_bounds, without_frozen
 from optx._smooth.method import QuasiNewton, SearchState
 from optx._smooth.vectors import Vector, each
 from optx._stored import stored
@@ -121,12 +122,13 @@ class _Problem:
         self._searches = any(isinstance(x, QuasiNewton) for x in tx._sequential.all)
 
     def solve(self, given: Leaves, max_steps: Scalar, tolerance: Scalar) -> Minimum:
+        self._check_alone()
         state = self._tx.init(self._layout.tree)
         x = self._leaves(within_bounds(self._tx, self._layout.tree, state, projects=True))
         grads, zero, unknown = (
             map_leaves(jnp.zeros_like, x),
             jnp.int32(0),
-            jnp.array(jnp.inf, _vector(x).dtype),
+            jnp.array(jnp.inf, float),
         )
         run = _Run(x, state, unknown, grads, unknown, unknown, zero, zero, zero)
         step = self._search_step if self._searches else self._plain_step
@@ -145,6 +147,17 @@ class _Problem:
         )
         converged = jnp.isfinite(run.value) & (run.size <= tolerance)
         return Minimum(run.x, run.state, run.value, run.steps, run.evaluations, converged)
+
+    def _check_alone(self) -> None:
+        """Under `pmap`, `jax.grad` of a mean over devices is only each device's own part."""
+        if untracked(jax.sharding.get_abstract_mesh().manual_axes):
+            from optx._compile.jaxprs import communicates
+
+            if communicates(lambda: self._value(self._layout.tree)):
+                raise ValueError(
+                    "minimize is under pmap, or shard_map with check_vma=False, and its loss "
+                    "communicates. Shard the data under jit, or use make_step with axis_name."
+                )
 
     def _moved(self, run: _Run, is_running: Array) -> tuple[Leaves, Tree]:
         # Under `vmap`, a problem that is done still comes here. With no loss, it does not search.
@@ -167,7 +180,7 @@ class _Problem:
     def _search_step(self, run: _Run, is_running: Array) -> _Run:
         x, state = self._moved(run, is_running)
         old, new = _search_in(run.state), _search_in(state)
-        value, grads = cast(new.value, run.value.dtype), self._leaves(new.grad)
+        value, grads = new.value, map_leaves(on_device, self._leaves(new.grad))
         size = self._size(x, grads, state)
         idle = run.idle + cast(new.evaluations > old.evaluations, jnp.int32)
         idle = jnp.where((value < run.value) | (size < run.least), 0, idle)
@@ -179,17 +192,11 @@ class _Problem:
 
     def _size(self, x: Leaves, grads: Leaves, state: Tree) -> Array:
         """The largest element of the projected gradient."""
-
-        def projected(x: Array, grad: Array, free: Array, allowed: Array) -> Array:
-            # `x - free` would round a small gradient to zero.
-            return abs(jnp.where((allowed == free) | ~jnp.isfinite(grad), grad, x - allowed))
-
         with standard_promotion():
             flow = without_frozen(self._tx, self._layout.build(grads), self._params(x), state)
-            free = map_leaves(jnp.subtract, x, flow.updates)
-            allowed = nearest_allowed(self._tx, flow, combine(flow.params, free))
-            sizes = _vector(map_leaves(projected, x, flow.updates, free, allowed))
-            return each(lambda x: jnp.where(jnp.isnan(x), jnp.inf, x), sizes).max()
+            projected = _vector(projected_gradient(self._tx, flow))
+            size = each(lambda g: jnp.where(jnp.isnan(g), jnp.inf, abs(g)), projected).max()
+        return cast(size, jnp.result_type(float))
 
     def _value(self, params: Tree) -> Array:
         value = self._loss(params)

@@ -47,29 +47,30 @@ class _Search(NamedTuple):
 
 
 def search(
-    evaluate: Callable[[Array], tuple[Array, Vector]],
-    direction: Vector,
+    evaluate: Callable[[Array], tuple[Array, Vector, Array]],
     value: Array,
     grad: Vector,
+    slope: Array,
     first: Array,
     limits: tuple[Array, Array],
 ) -> Found:
-    """`limits` are the shortest step that changes the parameters, and the longest allowed.
+    """`evaluate` gives the value, the gradient and the slope at a step.
 
-    A `value` of infinity is not known yet. The search then evaluates step 0, and ends.
+    `limits` are the shortest step that changes the parameters, and the longest that does. A `value`
+    of infinity is not known yet. The search then evaluates step 0, and ends.
     """
-    (resolution, longest), zero = limits, jnp.zeros_like(first)
-    start = Trial(zero, value.astype(zero.dtype), grad @ direction)
-    wanted, noise = _DECREASE * start.slope, jnp.finfo(value.dtype).eps * abs(start.value)
-
+    first, slope, resolution, longest = (x.astype(value.dtype) for x in (first, slope, *limits))
+    zero = jnp.zeros_like(first)
+    start, wanted = Trial(zero, value, slope), _DECREASE * slope
     is_unknown = value == jnp.inf
 
     def advance(s: _Search) -> _Search:
-        value, grad = evaluate(s.step)
-        trial = Trial(s.step, value.astype(zero.dtype), grad @ direction)
+        value, grad, slope = evaluate(s.step)
+        trial = Trial(s.step, value.astype(zero.dtype), slope.astype(zero.dtype))
+        noise = jnp.finfo(value.dtype).eps * abs(start.value)
         is_finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.slope)
         trial = trial._replace(value=jnp.where(is_finite, trial.value, jnp.inf))
-        is_low = trial.value <= start.value + wanted * trial.step
+        is_low = trial.value <= (start.value + wanted * trial.step).astype(value.dtype)
         is_flat = abs(trial.slope) <= -_CURVATURE * start.slope
         is_met = is_unknown | is_low & (is_flat | ((trial.step >= longest) & (trial.slope < 0)))
         found = either(is_met | (trial.value < s.found.value), (s.step, value, grad), s.found[:3])

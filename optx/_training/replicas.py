@@ -1,21 +1,15 @@
 """A whole step on devices that each have a part of the batch."""
 
 import math
-from collections.abc import Hashable
 
 import jax
 from jax import Array, lax
 
-from optx._arrays.sharding import axis_names, split_axes, sum_over_shards, varying_axes
+from optx._arrays.sharding import axis_names, split_axes, sum_over_shards, untracked, varying_axes
 from optx._config.arguments import AxisName, Tree
 from optx._core.link import Link
 from optx._core.shards import WholeModels
 from optx._trees.rows import Rows, is_rows
-
-
-def untracked(axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
-    """Those along which JAX does not sum the gradient of a shared parameter, as under `pmap`."""
-    return tuple(x for x in axes if x not in varying_axes(lax.axis_index(x)))
 
 
 def check_no_drift(tx: Link) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.dtypes import cast, widen
-from optx._arrays.sharding import axis_names, sum_over_shards
+from optx._arrays.sharding import axis_names, sum_over_shards, untracked
 from optx._config.arguments import AxisName, Tree, is_staging
 from optx._core.boundary import trainable
 from optx._core.chain import Transparent, as_link
@@ -28,7 +28,6 @@ from optx._trees.paths import show
 from optx._wrappers.spikes import OwnValue
 
 _ORDER = "the step takes (params, state, *args) and returns (params, state, value)"
-_COLLECTIVES = ("all_gather", "all_to_all", "ppermute", "psum", "reduce_scatter")
 
 
 def make_step(
@@ -182,7 +181,7 @@ class _Call:
             grads = jax.tree.map(lambda x: widen(x) / scale if is_trainable(x) else x, grads)
 
         def value_fn(params: Tree) -> Array:
-            if axes := replicas.untracked(axis_names(self._axis_name)):  # for its gradient's mean
+            if axes := untracked(axis_names(self._axis_name)):  # for its gradient's mean
                 params = jax.tree.map(
                     lambda x: lax.pmean(x, axes) if is_trainable(x) else x, params
                 )
@@ -193,11 +192,13 @@ class _Call:
         return {name: known[name] for name in names}
 
     def _check(self, uses: Callable[..., bool], arrays: list[Array]) -> None:
+        from optx._compile.jaxprs import COLLECTIVES
+
         if self._is_scaled and uses("scale_loss"):
             raise ValueError("make_step scales the loss itself. Take scale_loss out of the loss.")
         if self._axis_name is None:
             replicas.check_no_drift(self._tx)
-        elif replicas.varying_along(arrays, self._axis_name) and uses(*_COLLECTIVES):
+        elif replicas.varying_along(arrays, self._axis_name) and uses(*COLLECTIVES):
             raise ValueError(
                 f"make_step: the parameters differ along {self._axis_name!r} and the loss "
                 "communicates, so they may be shards, whose gradients must not be averaged. Leave "

@@ -76,7 +76,7 @@ def test_a_cycle_inside_a_folder_would_be_seen(closing):
 
 def test_imports_between_layers_point_one_way():
     def depth(module):
-        return len(LAYERS) if module == "optx" else LAYERS.index(module.split(".")[1])
+        return [*LAYERS, "", "_check", "__main__"].index([*module.split("."), ""][1])
 
     late = ("optx._matrix.stages", "optx._matrix.stacks")  # these load on first use themselves
     edges = ((a, b) for a, imported in GRAPH.items() for b in imported if a not in late)

@@ -161,7 +161,6 @@ def test_first_order_rules(tx, minimum):
         (bowl, optx.sgd(0.0)),
         (bowl, optx.sgd(1e200)),
         (lambda x: bowl(x) * jnp.nan, LBFGS),
-        (lambda x: jnp.sum(jnp.sqrt(x - 1e20)), optx.lbfgs(bounds=(1e20, np.inf))),
         (jnp.sum, LBFGS),
     ],
 )
@@ -183,6 +182,7 @@ def test_stopping_is_not_converging(function, tx):
         (lambda: optx.chain(optax.clip(1.0), LBFGS), "spoil"),
         (lambda: optx.accumulate(optx.ssbroyden(), 2), "all the data"),
         (lambda: optx.lookahead(LBFGS), "spoil"),
+        (lambda: optx.skip_spikes(LBFGS), "no step raises"),
         (lambda: optx.lbfgs(bounds=(1, 0)), "cross"),
         (lambda: optx.lbfgs(bounds=(np.array([0, 2]), 1)), "cross"),
         (lambda: optx.lbfgs(bounds=(np.nan, 1)), "cross"),
@@ -215,3 +215,31 @@ def test_it_lowers_for_accelerators(tx):
     with jax.enable_x64(False):
         x, step = jnp.zeros(30), jax.jit(optx.make_step(bowl, tx))
         assert jax.export.export(step, platforms=["cuda", "tpu"])(x, tx.init(x)).nr_devices == 1
+
+
+def test_a_bound_counts_only_when_it_is_met():
+    tiny = optx.minimize(lambda x: bowl(x / 5e-7), 1e-7, optx.lbfgs(bounds=(0, 1e-6)))
+    assert_close(tiny.params, 5e-7, 1e-6, 0)
+    gentle = optx.minimize(lambda x: 1e-5 * x, np.float32(310), optx.lbfgs(bounds=(300, 400)))
+    assert gentle.params == 300 and gentle.converged
+
+
+def test_one_search_reaches_many_bounds():
+    start, tx = jnp.linspace(1, 99, 2000), optx.lbfgs(bounds=(0, 100))
+    result = optx.minimize(lambda x: -x @ x, start, tx, max_steps=100)
+    assert result.converged and np.all(result.params == 100)
+
+
+def test_a_wide_loss_of_narrower_parameters_offloaded():
+    start, tx = jnp.zeros(2, "float32"), optx.offload(LBFGS)
+    assert optx.minimize(lambda x: 1e9 + bowl(x.astype(float)), start, tx).params.tolist() == [1, 1]
+
+
+def test_pmap_takes_separate_problems_only():
+    def solve(target, mean):
+        return optx.minimize(lambda x: mean((x - target) ** 2), 0.0, LBFGS).params
+
+    targets = jnp.array([1.0, 3.0])
+    assert_close(jax.pmap(lambda x: solve(x, jnp.mean))(targets), targets, 0, 1e-9)
+    with pytest.raises(ValueError, match="communicates"):
+        jax.pmap(lambda x: solve(x, lambda y: jax.lax.pmean(y, "i")), "i")(targets)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import optx
-from optx._compile.training.graph import within
+from optx._compile.jaxprs import within
 from tests.helpers import assert_close, random_tree
 
 LAYERS, WIDTH = 3, 18  # under 17 elements a layer, a gradient is kept whole for nothing

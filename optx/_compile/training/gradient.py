@@ -14,8 +14,9 @@ from optx._compile.jaxprs import (
     name_of,
     needed_for,
     variables,
+    within,
 )
-from optx._compile.training.graph import Graph, is_look_up, within
+from optx._compile.training.graph import Graph, is_look_up
 from optx._compile.training.loops import find_stacks
 from optx._compile.training.tables import as_rows, find_tables
 from optx._config.arguments import Tree

@@ -1,14 +1,13 @@
 """Where the values of a traced gradient come from."""
 
 import collections
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from optx._compile.axes import bind_on_part
-from optx._compile.jaxprs import Atom, Program, expanded, name_of, scopes_of, type_of, variables
+from optx._compile.jaxprs import Atom, Program, name_of, scopes_of, type_of, variables
 from optx._parts.indexing import layer_at
 
 PLACING = ("copy", "psum_invariant", "pvary", "reshard", "sharding_constraint")
@@ -68,21 +67,9 @@ class Graph:
         return bool(eqn and is_form and self.is_zero(eqn.invars[0]))
 
 
-def bodies(eqn: JaxprEqn) -> list[Any]:
-    return [body] if (body := expanded(eqn)) else [*jaxprs_in_params(eqn.params)]
-
-
 def is_split(x: Atom, axis: int) -> bool:
     """Whether an explicit mesh divides that axis, so that no one index of it can be read."""
     return type_of(x).sharding.spec[axis] is not None
-
-
-def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """An operation, and those inside it at any depth."""
-    yield eqn
-    for jaxpr in bodies(eqn):
-        for inner in jaxpr.eqns:
-            yield from within(inner)
 
 
 def is_look_up(eqn: JaxprEqn, name: str = "gather") -> bool:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
-from optx._compile.jaxprs import Atom, is_pure, name_of, read, type_of, variables
-from optx._compile.training.graph import Graph, View, familiar_name, is_split, within
+from optx._compile.jaxprs import Atom, is_pure, name_of, read, type_of, variables, within
+from optx._compile.training.graph import Graph, View, familiar_name, is_split
 from optx._config.arguments import Tree
 
 SMALL = 16  # elements for each layer; such a value, as a norm, costs nothing to keep

@@ -20,9 +20,9 @@ from optx._compile.jaxprs import (
     read,
     scopes_of,
     type_of,
+    within,
 )
 from optx._compile.training.gradient import Gradient
-from optx._compile.training.graph import within
 from optx._compile.training.loops import (
     layer_axis,
     reads_layers,

@@ -6,15 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
-from optx._compile.jaxprs import Atom, name_of, read, variables, zeros_for
+from optx._compile.jaxprs import Atom, bodies, name_of, read, variables, within, zeros_for
 from optx._compile.training.graph import (
     MAKES_ACTIVATIONS,
     PLACING,
     Graph,
-    bodies,
     familiar_name,
     is_look_up,
-    within,
 )
 from optx._parts.indexing import on_every_device, replicated
 from optx._trees.rows import Rows
