@@ -15,7 +15,7 @@ import torch
 
 import optx
 from benchmarks import flax_model, layers
-from benchmarks.speed import sample
+from optx._check.timing import sample
 
 ROWS, WIDTH = 1024, 64
 

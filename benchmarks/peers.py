@@ -48,7 +48,7 @@ class Torch:
         if self.clip:
             norm = torch.nn.utils.get_total_norm(self.grads, foreach=True)
             if self.guarded and not norm.isfinite():
-                return
+                return self
             self.optimizer.grad_scale = norm.clamp(min=1.0)
         self.optimizer.param_groups[0]["lr"] = self.rates[self.count]
         self.optimizer.step()
@@ -58,6 +58,9 @@ class Torch:
                 torch._foreach_lerp_(self.slow, self.params, 0.5)
                 torch._foreach_copy_(self.params, self.slow)
             torch._foreach_lerp_(self.average, self.params, 1 - EMA_DECAY)
+        return self
+
+    def block_until_ready(self):
         if self.device == "cuda":
             torch.cuda.synchronize()
 

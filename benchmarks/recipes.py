@@ -65,7 +65,8 @@ class Jax:
         self.scratch = self.function.memory_analysis().temp_size_in_bytes
 
     def step(self):
-        self.carry = jax.block_until_ready(self.function(self.data, self.carry))
+        self.carry = self.function(self.data, self.carry)
+        return self.carry
 
     def weights(self):
         params, state = self.carry

@@ -10,7 +10,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +23,9 @@ import optx
 from benchmarks import smooth, transformer, trees
 from benchmarks.peers import Torch, entrants
 from benchmarks.recipes import Jax, OptaxRecipe, adamw, clipped, recipe, schedule
+from optx._check.timing import PASSES, STREAMING_PASSES, sample, streaming
 
 CALLS = 5  # in a sample, so that it holds one sync or one window
-SECONDS = 10  # of samples for each case
 
 
 def averaged(guarded):
@@ -36,10 +35,13 @@ def averaged(guarded):
 
 # For each kind of work: who runs it, and the fewest parameter-sized reads and writes that it needs.
 WORK = {
-    "AdamW": (entrants(adamw(optx), adamw(optax), {}), 7),
-    "clip + AdamW": (entrants(clipped(optx), clipped(optax), {"clip": True}), 8),
-    "recipe": (averaged(guarded=False), 8 + 2 + 2 / 5),
-    "guarded recipe": (averaged(guarded=True), 8 + 2 + 2 / 5),
+    "AdamW": (entrants(adamw(optx), adamw(optax), {}), PASSES["AdamW"]),
+    "clip + AdamW": (
+        entrants(clipped(optx), clipped(optax), {"clip": True}),
+        PASSES["clip + AdamW"],
+    ),
+    "recipe": (averaged(guarded=False), PASSES["guarded recipe"]),
+    "guarded recipe": (averaged(guarded=True), PASSES["guarded recipe"]),
     "accumulate 5": (
         entrants(optx.accumulate(adamw(optx), 5), optax.MultiSteps(adamw(optax), 5)),
         (2 + 3 * 3 + 8) / 5,
@@ -76,32 +78,6 @@ def check_agreement(field):
             assert error < 5e-3, f"{name} differs from Optax by {error:.1e}"
 
 
-def sample(steps, calls, least_rounds=5):
-    """Seconds a call, round by round, and how many cores each kept busy."""
-    times, busy = ({name: [] for name in steps} for _ in range(2))
-    for step in steps.values():
-        step()
-    deadline, rounds = time.perf_counter() + SECONDS, 0
-    while rounds < least_rounds or (rounds < 200 and time.perf_counter() < deadline):
-        rounds += 1
-        for name, step in steps.items():
-            time.sleep(0.01)  # the last library's threads stop spinning
-            began, used = time.perf_counter(), time.process_time()
-            for _ in range(calls):
-                step()
-            elapsed = time.perf_counter() - began
-            times[name].append(elapsed / calls)
-            busy[name].append((time.process_time() - used) / elapsed)
-    return {name: np.array(x) for name, x in times.items()}, busy
-
-
-def streaming(params):
-    """A step that reads and writes each of three copies of `params` once, in place."""
-    scale = jax.jit(lambda xs: [1.0001 * x for x in xs], donate_argnums=0)
-    held = [[jnp.copy(p) for p in params * 3]]
-    return lambda: held.append(jax.block_until_ready(scale(held.pop())))
-
-
 def ready(make, params, data, **keywords):
     runner = make(params, **keywords)
     runner.load(data)
@@ -133,7 +109,7 @@ def compare(title, field, params, data, passes=None, calls=CALLS, tenth=None, **
             name,
             f"{1e3 * np.median(times[name]):.1f}",
             *(f"{against[peer]:.2f}" if peer in times else "" for peer in ("Optax", "torch")),
-            f"{passes / 6 * against['limit']:.0%}" if passes else "",
+            f"{passes / STREAMING_PASSES * against['limit']:.0%}" if passes else "",
             "" if runner.scratch is None else f"{runner.scratch / size:.1%}",
             "" if runner.first_call is None else f"{runner.first_call:.1f}",
             f"{np.median(busy[name]):.1f}",
@@ -142,7 +118,7 @@ def compare(title, field, params, data, passes=None, calls=CALLS, tenth=None, **
     if tenth:
         growth = np.median(times["optx step"] / times["tenth"])
         print(f"\nThat optx step takes {growth:.1f} times as long as at a tenth the size.")
-    return 6 * size / np.median(times["limit"]) if passes else None
+    return STREAMING_PASSES * size / np.median(times["limit"]) if passes else None
 
 
 def problem(shapes, dtype=jnp.float32, sharding=None):

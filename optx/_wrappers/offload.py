@@ -50,6 +50,10 @@ class offload(Wrapper):
     needs every leaf at once, such as a global norm after the rule, keeps more on the device.
     Ordered prints and callbacks in a step keep their order between steps, but not within one.
 
+    A state that was restored onto the device goes back on its first step, so before a `lax.scan`,
+    place it with `jax.device_put`. JAX has no reverse-mode derivative of such a scan. `pmap` keeps
+    all state on the device, which draws a warning. `lookahead(reset_state=True)` goes inside.
+
     Examples:
         >>> tx, params = optx.offload(optx.adamw(1e-3)), jnp.ones(4)
         >>> params, state = jax.jit(tx.step)(params, params, tx.init(params))

@@ -42,7 +42,9 @@ class project(Link):
 
     It follows the rule. Unlike an edit after the step, it reaches master weights, slow weights and
     averages. Only `lookahead`, `ema` and another `project` may change or follow what it gives.
-    Where they or rounding could leave the set, `function` is called again on their result.
+    Where they or rounding could leave the set, `function` is called again on their result. That is
+    not possible for one that an `inject_hyperparams` factory defines inside `accumulate`, with
+    `kahan` or `master_weights` around both, so define it outside the factory.
 
     Args:
         function: From parameters to parameters, such as one of Optax's projections. It sees float32

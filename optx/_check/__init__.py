@@ -1,0 +1,1 @@
+"""`python -m optx`. It uses only public names, and the library never imports it."""

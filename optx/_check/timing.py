@@ -1,0 +1,102 @@
+"""Timing a step beside the rate at which the device streams memory. `make bench` uses it too."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import optx
+
+LAYERS = 24
+# The fewest parameter-sized reads and writes that each work needs. Lookahead syncs 1 step in 5.
+PASSES = {"AdamW": 7, "clip + AdamW": 8, "guarded recipe": 8 + 2 + 2 / 5}
+STREAMING_PASSES = 6
+_COPIES = 16  # of the parameters, which is more than a timing ever holds
+
+
+class Timing(NamedTuple):
+    seconds: float
+    rate: float  # in bytes a second, like `limit`
+    limit: float
+    compile_seconds: float
+
+
+def works() -> dict[str, tuple[optx.GradientTransformation, float]]:
+    adamw = optx.adamw(1e-3, weight_decay=0.1)
+    clipped = optx.chain(optx.clip_by_global_norm(1.0), adamw)
+    recipe = optx.skip_nonfinite(
+        optx.chain(clipped, optx.lookahead(sync_period=5), optx.ema(0.999))
+    )
+    return dict(zip(PASSES, zip((adamw, clipped, recipe), PASSES.values())))
+
+
+def width_for(device: Any) -> int:
+    """Of square layers that overflow the caches, and fit in a quarter of the memory."""
+    if stats := device.memory_stats():
+        memory, widest = stats["bytes_limit"], 2304
+    else:
+        memory, widest = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 1024
+    return min(math.isqrt(memory // (4 * _COPIES * 4 * LAYERS)) // 128 * 128, widest)
+
+
+def measure(tx: optx.GradientTransformation, passes: float, width: int) -> Timing:
+    keys = jax.random.split(jax.random.key(0), (2, LAYERS, 2))
+    shapes = (width, width), (width,)
+    params, grads = (
+        [jax.random.uniform(*x) for pair in own for x in zip(pair, shapes)] for own in keys
+    )
+    size, stream = sum(x.nbytes for x in params), streaming(params)
+    held = [(params, tx.init(params))]
+    step = jax.jit(lambda grads, carry: tx.step(grads, *carry), donate_argnums=1)
+    began = time.perf_counter()
+    compiled = step.lower(grads, held[0]).compile()
+    compile_seconds = time.perf_counter() - began
+
+    def advance() -> Any:
+        held.append(compiled(grads, held.pop()))
+        return held[0]
+
+    times, _ = sample({"step": advance, "stream": stream}, calls=5, seconds=4)
+    own, limit = (float(np.median(x)) for x in times.values())
+    return Timing(own, passes * size / own, STREAMING_PASSES * size / limit, compile_seconds)
+
+
+def sample(
+    steps: Mapping[str, Callable[[], Any]], calls: int, seconds: float = 10, least_rounds: int = 5
+) -> tuple[dict[str, np.ndarray], dict[str, list[float]]]:
+    """Seconds a call, round by round, and how many cores each kept busy. The steps take turns."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    busy: dict[str, list[float]] = {name: [] for name in steps}
+    for step in steps.values():
+        jax.block_until_ready(step())
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < least_rounds or (rounds < 200 and time.perf_counter() < deadline):
+        rounds += 1
+        for name, step in steps.items():
+            time.sleep(0.01)  # the last library's threads stop spinning
+            began, used = time.perf_counter(), time.process_time()
+            for _ in range(calls - 1):  # as in training, the host runs ahead of the device
+                step()
+            jax.block_until_ready(step())
+            elapsed = time.perf_counter() - began
+            times[name].append(elapsed / calls)
+            busy[name].append((time.process_time() - used) / elapsed)
+    return {name: np.array(x) for name, x in times.items()}, busy
+
+
+def streaming(params: list[Array]) -> Callable[[], list[Array]]:
+    """A step that reads and writes each of three copies of `params` once, in place."""
+    scale = jax.jit(lambda xs: [1.0001 * x for x in xs], donate_argnums=0)
+    held = [[jnp.copy(p) for p in params * (STREAMING_PASSES // 2)]]
+
+    def step() -> list[Array]:
+        held.append(scale(held.pop()))
+        return held[0]
+
+    return step

@@ -1,0 +1,49 @@
+"""`python -m optx`. CI also runs the whole of it from a wheel."""
+
+import types
+
+import jax
+import pytest
+
+import optx
+from optx._check import checks, report, timing
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(timing, "works", dict)
+
+
+def statuses(printed):
+    return {x[:28].strip(): x[28:].split()[0] for x in printed.splitlines() if x.startswith("  ")}
+
+
+def test_a_broken_rule_fails_and_the_rest_go_on(untimed, monkeypatch, capsys):
+    def crash(*_):
+        raise RuntimeError("out of memory")
+
+    apply = optx.momentum.apply
+    monkeypatch.setattr(optx.momentum, "apply", staticmethod(lambda *x: 1.001 * apply(*x)))
+    monkeypatch.setattr(optx, "lookahead", crash)
+    monkeypatch.setattr(checks, "ONE_DEVICE", dict([*checks.ONE_DEVICE.items()][1:5]))
+    monkeypatch.setattr(checks, "SEVERAL_DEVICES", {})
+    jax.clear_caches()
+    assert report.main([]) == 1
+    jax.clear_caches()
+    printed = capsys.readouterr().out
+    expected = {"momentum": "FAILED", "adamw": "ok", "lookahead": "FAILED", "ema": "ok"}
+    assert statuses(printed) == expected and "out of memory" in printed
+
+
+@pytest.mark.full  # the test above covers the report
+def test_every_check_passes(untimed, capsys):
+    assert report.main([]) == 0
+    assert list(statuses(capsys.readouterr().out).values()) == ["ok"] * 14
+
+
+@pytest.mark.parametrize("gigabytes", [0.5, 4, 80])
+def test_the_arrays_fit_a_quarter_of_the_device(gigabytes):
+    device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": int(gigabytes * 1e9)})
+    width = timing.width_for(device)
+    # The guarded recipe holds 6 copies, and the stream 3.
+    assert 0 < 9 * 4 * timing.LAYERS * width * (width + 1) < gigabytes * 1e9 / 4
