@@ -47,6 +47,8 @@ class adadelta(Rule):
 
     squares = ("nu", "nu_update")
 
+    _rereads_gradient = True
+
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
         return {"nu": 0.0, "nu_update": 0.0}

@@ -88,6 +88,8 @@ class adafactor(Rule):
     def _own_traits(self) -> Trait:
         return Trait.SELECTS | Trait.DESCENDS  # with no rate too
 
+    _rereads_gradient = True
+
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
         means: dict[str, Any] = {

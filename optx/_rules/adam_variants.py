@@ -113,6 +113,8 @@ class adabelief(Rule):
 
     slots = staticmethod(adam_slots)
 
+    _rereads_gradient = True
+
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         m = first_moment(g, slots, h.b1, h.t, h.nesterov)

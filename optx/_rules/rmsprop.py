@@ -53,6 +53,8 @@ class rmsprop(Rule):
 
     squares = ("nu", "variance")
 
+    _rereads_gradient = True
+
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
         moments = (

@@ -109,3 +109,10 @@ def test_small_elements_of_an_8_bit_row_keep_their_momentum():
         return -mean(run(tx, params, jnp.maximum(first, 2e-4), 200, state=state)[0][1:])
 
     assert moved(optx.adam(1e-3, state_dtype="int8")) == pytest.approx(moved(optx.adam(1e-3)), 0.15)
+
+
+@pytest.mark.parametrize("rule", [optx.rmsprop, optx.adadelta, optx.adafactor, optx.adabelief])
+def test_an_infinite_gradient_shows_in_the_update(rule):
+    tx, params = rule(0.1), jnp.ones(2)
+    new, _ = tx.step(jnp.array([jnp.inf, 1e21]), params, tx.init(params))
+    assert jnp.isnan(new[0]) and jnp.isfinite(new[1])

@@ -112,3 +112,11 @@ def test_a_mesh_of_one_device_needs_no_more_scratch():
         return lowered.compile(DEFAULT_FUSIONS).memory_analysis().temp_size_in_bytes
 
     assert scratch(jax.NamedSharding(mesh, jax.P())) <= 1.1 * scratch(None)
+
+
+@pytest.mark.parametrize("tx", [optx.rmsprop(0.1), optx.rmsprop(0.1, momentum=0.9)], ids=repr)
+def test_a_gradient_that_is_read_twice_is_not_written_out(tx):
+    params = jax.ShapeDtypeStruct((512, 512), "float32")
+    step = jax.jit(tx.step, donate_argnums=(1, 2))
+    compiled = step.lower(params, params, jax.eval_shape(tx.init, params)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.05 * 4 * params.size

@@ -42,6 +42,9 @@ class RuleHooks:
     _needs_whole_leaves: ClassVar[bool | None] = None  # by default, as its other hooks suggest
     _weights_slot: ClassVar[str | None] = None  # the one that starts as a copy of the weights
     _is_linear: ClassVar[bool] = False  # whether its step is in proportion to the gradients
+    # Whether `apply` reads `g` again after a moment. An infinite one then shows in the update,
+    # since a `g` that was clamped everywhere else would be written out.
+    _rereads_gradient: ClassVar[bool] = False
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
