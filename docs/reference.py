@@ -29,7 +29,7 @@ class Reference(griffe.Extension):
                 cls.set_member(name, attribute)
         elif cls.name == "Rows":  # a named tuple's constructor, which is in no module
             kind = griffe.ParameterKind.positional_or_keyword
-            fields = (griffe.Parameter(name, kind=kind) for name in ("self", *_attributes(cls)))
+            fields = (griffe.Parameter(name, kind=kind) for name in ("self", *optx.Rows._fields))
             cls.del_member("__new__")
             init = griffe.Function("__init__", parameters=griffe.Parameters(*fields))
             cls.set_member("__init__", init)
