@@ -119,6 +119,8 @@ SHARED_NAMES = [
 def test_same_signature(name):
     ours = inspect.signature(getattr(optx, name)).parameters
     for position, theirs in enumerate(inspect.signature(twin(name)).parameters.values()):
+        if theirs.name == "linesearch":  # `lbfgs` has one search, as the table of differences says
+            continue
         if theirs.kind == theirs.POSITIONAL_OR_KEYWORD:
             assert list(ours)[position] == theirs.name
             assert ours[theirs.name].kind == theirs.kind

@@ -39,8 +39,9 @@ BATCHES = [TOKENS, TOKENS[::-1], (TOKENS + 1) % 7]
 
 
 @pytest.mark.quick("kahan-accumulate-scale", "partition", "prodigy", "skip_nonfinite")
-@pytest.mark.filterwarnings("ignore:muon")
-def test_the_catalogue(tx):
+def test_the_catalogue(tx, entry):
+    if entry in ("muon", "muon-options"):  # they refuse a stack that has no route
+        tx = optx.muon(**tx._fields() | {"muon_weight_dimension_numbers": STACKED})
     extra = {"weight": 2.0} if "weighted=True" in repr(tx) else {}
     assert_ordinary(small_loss, tx, small(), inputs(4), value=1.0, **extra)
 
