@@ -37,8 +37,32 @@ def test_a_broken_rule_fails_and_the_rest_go_on(untimed, monkeypatch, capsys):
 
 @pytest.mark.full  # the test above covers the report
 def test_every_check_passes(untimed, capsys):
-    assert report.main([]) == 0
-    assert list(statuses(capsys.readouterr().out).values()) == ["ok"] * 14
+    with jax.transfer_guard("disallow"), jax.debug_nans(True):
+        assert report.main([]) == 0
+    assert list(statuses(capsys.readouterr().out).values()) == ["ok"] * 16
+
+
+@pytest.mark.parametrize(
+    ("check", "name", "wrong"),
+    [
+        ("lookahead", "lookahead", lambda real: lambda inner, _, share: real(inner, 10, share)),
+        ("clip on huge gradients", "clip_by_global_norm", lambda real: optx.clip_by_block_rms),
+        ("8-bit state, bias", "adam", lambda real: lambda lr, **x: real(1.05 * lr, **x)),
+        ("muon", "muon", lambda real: lambda lr: real(lr, beta=0.94)),
+    ],
+)
+@pytest.mark.full
+def test_a_near_miss_fails(check, name, wrong, monkeypatch):
+    monkeypatch.setattr(optx, name, wrong(getattr(optx, name)))
+    error_of, limit = checks.ONE_DEVICE[check]
+    assert error_of() > limit
+
+
+def test_a_step_that_gives_nan_has_no_time(monkeypatch):
+    monkeypatch.setattr(timing, "LAYERS", 1)
+    monkeypatch.setattr(timing, "sample", lambda steps, **_: (steps["step"](), None))
+    with pytest.raises(FloatingPointError):
+        timing.measure(optx.sgd(lambda _: jax.numpy.nan), 3, 4)
 
 
 @pytest.mark.parametrize("gigabytes", [0.5, 4, 80])

@@ -21,10 +21,15 @@ def adamw(p: ndarray, grads: ndarray, lr: float, weight_decay: float = 0.0) -> n
     return p
 
 
-def lookahead(p: ndarray, grads: ndarray, lr: float, period: int, share: float) -> ndarray:
-    for window in np.split(grads, len(grads) // period):
-        p = p + share * (momentum(p, window, lr) - p)
-    return p
+def lookahead(
+    p: ndarray, grads: ndarray, lr: float, weight_decay: float, period: int, share: float
+) -> ndarray:
+    slow = p
+    for t, g in enumerate(grads, 1):
+        p = p - lr * (g + weight_decay * p)
+        if t % period == 0:
+            p = slow = slow + share * (p - slow)
+    return slow
 
 
 def ema(p: ndarray, grads: ndarray, lr: float, decay: float) -> ndarray:
@@ -40,8 +45,7 @@ def clipped(grads: ndarray, limit: float) -> ndarray:
 
 
 def muon(p: ndarray, grads: ndarray, lr: float) -> ndarray:
-    """For a matrix with more inputs than outputs, whose step has no further scale."""
-    mu = 0 * p
+    mu, (inputs, outputs) = 0 * p, p.shape
     for t, g in enumerate(grads, 1):
         mu = 0.95 * mu + 0.05 * g
         x = 0.95 * mu / (1 - 0.95 ** (t + 1)) + 0.05 * g / (1 - 0.95**t)
@@ -49,7 +53,7 @@ def muon(p: ndarray, grads: ndarray, lr: float) -> ndarray:
         for _ in range(5):
             gram = x.T @ x
             x = 3.4445 * x + x @ (-4.775 * gram + 2.0315 * gram @ gram)
-        p = p - lr * x
+        p = p - lr * max(1, outputs / inputs) ** 0.5 * x
     return p
 
 

@@ -19,6 +19,11 @@ from optx._check import checks, timing
 say = functools.partial(print, flush=True)
 
 
+# These aids to debugging would stop the work, or be timed with it.
+@jax.disable_jit(False)
+@jax.debug_nans(False)
+@jax.debug_infs(False)
+@jax.transfer_guard("allow")
 def main(arguments: list[str]) -> int:
     argparse.ArgumentParser("python -m optx", description=__doc__).parse_args(arguments)
     versions = (f"{x} {importlib.metadata.version(x)}" for x in ("jax", "jaxlib", "numpy"))

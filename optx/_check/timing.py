@@ -38,10 +38,11 @@ def works() -> dict[str, tuple[optx.GradientTransformation, float]]:
 
 def width_for(device: Any) -> int:
     """Of square layers that overflow the caches, and fit in a quarter of the memory."""
-    if stats := device.memory_stats():
-        memory, widest = stats["bytes_limit"], 2304
-    else:
-        memory, widest = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 1024
+    memory, widest = (device.memory_stats() or {}).get("bytes_limit"), 2304
+    if not memory:  # a CPU. Windows does not say how much it has.
+        known = hasattr(os, "sysconf")
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 2**32
+        widest = 1024
     return min(math.isqrt(memory // (4 * _COPIES * 4 * LAYERS)) // 128 * 128, widest)
 
 
@@ -49,7 +50,8 @@ def measure(tx: optx.GradientTransformation, passes: float, width: int) -> Timin
     keys = jax.random.split(jax.random.key(0), (2, LAYERS, 2))
     shapes = (width, width), (width,)
     params, grads = (
-        [jax.random.uniform(*x) for pair in own for x in zip(pair, shapes)] for own in keys
+        [jax.random.uniform(key, shape, "float32") for x in own for key, shape in zip(x, shapes)]
+        for own in keys
     )
     size, stream = sum(x.nbytes for x in params), streaming(params)
     held = [(params, tx.init(params))]
@@ -63,6 +65,8 @@ def measure(tx: optx.GradientTransformation, passes: float, width: int) -> Timin
         return held[0]
 
     times, _ = sample({"step": advance, "stream": stream}, calls=5, seconds=4)
+    if not all(jnp.isfinite(x).all() for x in held[0][0]):
+        raise FloatingPointError("the parameters are no longer finite")
     own, limit = (float(np.median(x)) for x in times.values())
     return Timing(own, passes * size / own, STREAMING_PASSES * size / limit, compile_seconds)
 
