@@ -1,4 +1,4 @@
-"""Programs, pickles and checkpoints from version 0.1 keep working."""
+"""Programs, pickles and checkpoints from earlier releases keep working."""
 
 import io
 import json
@@ -16,9 +16,9 @@ import pytest
 import optx
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, types
-from tests.integration import additions, last_of_0_1, release
+from tests.integration import additions, last_of_0_1, release, version_0_2
 
-RELEASES = {"0.1": release, "additions": additions, "last": last_of_0_1}
+RELEASES = {"0.1": release, "additions": additions, "last": last_of_0_1, "0.2": version_0_2}
 PICKLES = {k: pickle.loads((x.FOLDER / "pickles.pickle").read_bytes()) for k, x in RELEASES.items()}
 SIGNATURES = {
     k: json.loads((x.FOLDER / "signatures.json").read_text()) for k, x in RELEASES.items()
@@ -50,7 +50,7 @@ def test_all_that_a_release_lists_is_saved_and_loads(version):
 
 
 def test_no_public_name_is_gone():
-    assert set(load("last", "names")) <= release.public_objects().keys()
+    assert set(load("0.2", "names")) <= release.public_objects().keys()
     assert optx.multi_transform is optx.partition
     assert optx.GradientTransformationExtraArgs is optx.GradientTransformation
 
@@ -80,6 +80,7 @@ def test_a_pickled_class_or_function(version, name):
 
 REPEATED = {("additions", name) for name in release.TRANSFORMATIONS}
 REPEATED |= {("last", name) for name in additions.TRANSFORMATIONS}
+REPEATED |= {("0.2", name) for name in last_of_0_1.TRANSFORMATIONS}
 
 
 @each_saved("transformation", full=REPEATED)
@@ -112,6 +113,18 @@ def test_a_pickled_state_steps_as_it_did(version, name):
         assert_close(actual[key]["b"], expected[key]["b"], 2**-7, 1e-3)
 
 
+@each_saved("solver")
+def test_a_pickled_solver_goes_on_from_its_result(version, name):
+    tx, result, later = load(version, f"solver/{name}")
+    assert tx == version_0_2.SOLVERS[name]() and result.steps == 3
+    assert_close(version_0_2.solve_on(tx, result), later, 1e-4, 1e-5)
+
+
+def test_a_state_that_was_moved_before_its_first_step():
+    tx, state, later = load("0.2", "moved")
+    assert_close(additions.go_on(tx, state)["weights"]["w"], later["weights"]["w"])
+
+
 def test_a_new_pickle_names_no_private_module():
     modules = set()
 
@@ -120,7 +133,7 @@ def test_a_new_pickle_names_no_private_module():
             modules.add(module)
             return super().find_class(module, name)
 
-    Reader(io.BytesIO(pickle.dumps([load("last", name) for name in PICKLES["last"]]))).load()
+    Reader(io.BytesIO(pickle.dumps([load("0.2", name) for name in PICKLES["0.2"]]))).load()
     assert {x for x in modules if x.startswith("optx")} == {"optx", "optx._stored", "optx.plot"}
 
 
@@ -131,8 +144,9 @@ def test_an_old_pickle_opens_before_optx_is_imported():
     assert b"scan_layers" in printed and b"optx.Rule" in printed
 
 
-def test_pickled_rows():
-    rows = load("last", "rows")
+@pytest.mark.parametrize("version", ["last", "0.2"])
+def test_pickled_rows(version):
+    rows = load(version, "rows")
     assert type(rows) is optx.Rows and rows.indices.tolist() == [2, 0]
 
 
