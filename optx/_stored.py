@@ -11,13 +11,23 @@ from typing import Any, TypeVar
 T = TypeVar("T", bound=type)
 
 _BY_NAME: dict[str, Any] = {}
-# Version 0.1 named the module of each definition. These are gone, or have lost some of theirs.
+# Pickles from version 0.1 name the module of each definition, and these are all that they name.
 _OLD_MODULES = """
     _compat _compat.composition _compat.helpers _compat.types
-    _core.adapter _core.flow _core.flow.boundary _core.norm _core.pair _core.rule _core.rule.hyper
-    _core.rule.lift _core.state _core.numerics _core.numerics.arithmetic _core.storage
-    _core.storage.slots _core.tree _core.tree.by_path _core.tree.rows
-    _training _training.marks _training.step _wrappers.masked _wrappers.partition
+    _core.adapter _core.chain _core.flow _core.flow.boundary _core.norm _core.numerics
+    _core.numerics.arithmetic _core.pair _core.rule _core.rule.hyper _core.rule.lift _core.state
+    _core.storage _core.storage.slots _core.transformation _core.tree _core.tree.by_path
+    _core.tree.rows
+    _inspect.abstract _inspect.access _inspect.carry_over _inspect.post_hoc _inspect.set_step
+    _inspect.summary
+    _rules.adadelta _rules.adafactor _rules.adam _rules.adam_variants _rules.basic _rules.clipping
+    _rules.filters _rules.layerwise _rules.lion _rules.muon _rules.prodigy _rules.radam
+    _rules.rmsprop _rules.routes _rules.schedule_free _rules.sgd _rules.soap
+    _schedules _schedules.decay _schedules.piecewise _schedules.power _schedules.warmup
+    _training _training.marks _training.step
+    _wrappers.accumulate _wrappers.ema _wrappers.fused _wrappers.guards _wrappers.inject
+    _wrappers.lookahead _wrappers.masked _wrappers.noise _wrappers.norms _wrappers.offload
+    _wrappers.partition _wrappers.plateau _wrappers.precision _wrappers.project _wrappers.spikes
 """
 
 

@@ -11,12 +11,12 @@ step gets smaller. Rounding at random there would divide noise by a tiny, exact 
 exception is an average that is heading above it, which `onto_ladder` helps over that gap.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays.rounding import FLOAT32_MANTISSA, drop_bits, from_bits, noise, to_bits, uniform
+from optx._arrays.scopes import Mark, scope
 
 _MANTISSA = 3
 _SHORTEST_BLOCK = 16
@@ -40,7 +40,7 @@ def _sizes(x: Array) -> Array:
 
 def rough_peak(x: Array) -> Array:
     """Each block's largest magnitude, cut to 16 bits in case the compiler writes them all out."""
-    with jax.named_scope("optx-peak"):  # by which `make_step` knows it
+    with scope(Mark.PEAK):
         cut = (to_bits(_sizes(x)) >> 16).astype(jnp.uint16)
         peak = jnp.max(cut, block_axis(x.shape), keepdims=True, initial=0)
     return from_bits(peak.astype(jnp.uint32) << 16)

@@ -22,6 +22,7 @@ from jax.typing import DTypeLike
 from optx._arrays.arithmetic import square
 from optx._arrays.backends.dispatch import joint_norm
 from optx._arrays.dtypes import cast, scalar_dtype, wide_dtype
+from optx._arrays.scopes import Mark
 from optx._arrays.squares import Norm, from_three_scales, three_scales, to_three_scales
 from optx._compile.axes import REDUCTIONS, axes_of, bind_on_part, label_of, position
 from optx._compile.jaxprs import (
@@ -49,9 +50,9 @@ def cuttable(jaxpr: ClosedJaxpr, shapes: Mapping[tuple[int, ...], int]) -> Progr
 
     def rewrite(eqn: JaxprEqn) -> ClosedJaxpr | None:
         types, job = [x.aval for x in eqn.invars], job_of(eqn)
-        if job == "wait":
+        if job == Mark.WAIT:
             return jax.make_jaxpr(lambda *args: args[-1])(*types)
-        if job == "norm" and any(type_of(x).shape in shapes for x in eqn.invars):
+        if job == Mark.NORM and any(type_of(x).shape in shapes for x in eqn.invars):
             count = len(eqn.outvars)
             with eqn.ctx.manager:
                 return jax.make_jaxpr(lambda *xs: _norm_by_rows(xs, shapes)[:count])(*types)

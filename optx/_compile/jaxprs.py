@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 from jax.interpreters import ad
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from optx._arrays.scopes import Mark
 from optx._config.arguments import Tree, is_traced
 from optx._trees.paths import is_none, map_paired
 
@@ -149,7 +150,7 @@ def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 def branchless(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The same, and the selects in place of a branch that would need all its operands at once."""
-    return branch_for("cuda", eqn) if job_of(eqn) == "cond" else called(eqn)
+    return branch_for("cuda", eqn) if job_of(eqn) == Mark.COND else called(eqn)
 
 
 def undifferentiated(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -173,12 +174,12 @@ def branch_for(platform: str, eqn: JaxprEqn) -> ClosedJaxpr | None:
     return next(itertools.compress(eqn.params.get("branches", ()), fits), None)
 
 
-def job_of(eqn: JaxprEqn) -> str | None:
-    """The name that `job_scope` gave to an operation."""
+def job_of(eqn: JaxprEqn) -> Mark | None:
+    """The mark of an operation that is one whole job of the back ends, such as a norm."""
     if eqn.primitive.name not in ("jit", "cond"):
         return None
-    found = re.search(r"(?:^|/)optx:(\w+)$", str(eqn.source_info.name_stack))
-    return found[1] if found else None
+    innermost = str(eqn.source_info.name_stack).rpartition("/")[2]
+    return next((x for x in (Mark.COND, Mark.NORM, Mark.WAIT) if innermost == f"optx.{x}"), None)
 
 
 def without(program: Program, eqns: list[JaxprEqn]) -> Program:
@@ -231,6 +232,11 @@ def name_of(eqn: JaxprEqn) -> str:
 def scopes_of(eqn: JaxprEqn) -> list[str]:
     """The names that optx gave to the scopes around an operation, from the outside in."""
     return re.findall(r"\boptx\.(\w+)", str(eqn.source_info.name_stack))
+
+
+def link_of(eqn: JaxprEqn) -> str | None:
+    """The name of the innermost link that an operation belongs to."""
+    return next((x for x in reversed(scopes_of(eqn)) if x not in Mark.__members__), None)
 
 
 def is_pure(eqn: JaxprEqn) -> bool:

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from optx._arrays.host import is_on_host, on_host
+from optx._arrays.scopes import Mark
 from optx._arrays.sharding import in_order
 from optx._compile.jaxprs import (
     Traced,
@@ -36,7 +37,7 @@ class _InTurn(Scheduler):
     def __call__(self, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
         program = flatten(jaxpr, branchless)
         # A leaf waits for its state, so it need not wait for another leaf too.
-        program = without(program, [x for x in program.eqns if job_of(x) == "wait"])
+        program = without(program, [x for x in program.eqns if job_of(x) == Mark.WAIT])
         if jaxpr.effects and any(map(is_on_host, args)):
             program = program._replace(eqns=[*map(_unordered, program.eqns)])
         self._stored: list[Var] = []

@@ -7,15 +7,15 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from optx._arrays.backends.dispatch import before_writing
+from optx._arrays.indexing import gathered, scattered
 from optx._compile.cuts import Cuts, Part, Section, cuttable, unless_differentiated
-from optx._compile.jaxprs import Traced, bind, compute, has_side_effects, scopes_of, variables
+from optx._compile.jaxprs import Traced, bind, compute, has_side_effects, link_of, variables
 from optx._config.arguments import Tree
 from optx._core.flow import Flow, RunStep
 from optx._core.rule.rule import LeafRule
 from optx._core.rule.state import RuleState
 from optx._core.shards import WholeModels
 from optx._matrix.rule import ByLayer
-from optx._parts.indexing import gathered, scattered
 from optx._parts.rows import NamedRows, per_row, with_masks
 from optx._trees.leaves import Leaves
 
@@ -54,7 +54,7 @@ def on_rows(
     outputs_without_old_buffer = set(variables(program.outputs)) - olds.keys()
 
     def objects_to(eqn: JaxprEqn, rounds: int) -> bool:
-        is_dense = any(name in dense_links for name in scopes_of(eqn)[-1:])
+        is_dense = link_of(eqn) in dense_links
         return is_dense or not outputs_without_old_buffer.isdisjoint(eqn.outvars)
 
     # Rules have made the other rows zero, so a sum over these rows is the sum over all.

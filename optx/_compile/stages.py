@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from optx._arrays.scopes import Mark
 from optx._compile.jaxprs import Program, has_axes, job_of, name_of, signature
 
 
@@ -94,7 +95,7 @@ def _leaves(eqns: list[JaxprEqn], for_tree: Callable[[JaxprEqn], bool]) -> list[
         [x for x in (*e.invars, *e.outvars) if isinstance(x, Var) and has_axes(x)] for e in eqns
     ]
     for eqn, group in zip(eqns, arrays):
-        if len(eqn.outvars) == 1 and has_axes(eqn.outvars[0]) and job_of(eqn) != "wait":
+        if len(eqn.outvars) == 1 and has_axes(eqn.outvars[0]) and job_of(eqn) != Mark.WAIT:
             first, *others = dict.fromkeys(map(find, group))
             parent.update(dict.fromkeys(others, first))
     leaves = [set(map(find, group)) for group in arrays]

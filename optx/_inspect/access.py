@@ -9,6 +9,7 @@ from jax import Array
 
 from optx._arrays.dtypes import cast, standard_promotion, widen
 from optx._arrays.host import on_device
+from optx._arrays.scopes import Mark, scope
 from optx._arrays.sharding import cast_like
 from optx._config.arguments import Scalar, Tree, Within
 from optx._core.boundary import trainable
@@ -164,7 +165,7 @@ def scale_loss(loss: Any, state: Tree) -> Array:
         if isinstance(entry.record, LossScaleState):
             loss = widen(jnp.asarray(loss))
             scale = scale_in_force(fetched(unboxed(entry.record.loss_scale)))
-            with jax.named_scope("optx.scale_loss"):  # by which `make_step` knows it
+            with scope(Mark.SCALE_LOSS):
                 return loss * cast(scale, loss.dtype)
     raise ValueError(
         "scale_loss(loss, state) found no loss_scale in the state. Wrap the optimizer: "

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from optx._arrays.arithmetic import zero_unless
 from optx._arrays.dtypes import widen
+from optx._arrays.indexing import on_every_device, scattered
 from optx._arrays.sharding import full_like
 from optx._config.arguments import Tree, is_staging
 from optx._core.flow import Extension, Flow, RunLink, RunStep, params_needed
@@ -23,7 +24,6 @@ from optx._core.order import Trait
 from optx._core.records import Record
 from optx._core.rule.state import RuleState
 from optx._matrix.rule import MatrixRule
-from optx._parts.indexing import on_every_device, scattered
 from optx._parts.masking import run_masked
 from optx._trees.leaves import Leaves, is_array, is_trainable
 from optx._trees.paths import flatten_with_paths, show

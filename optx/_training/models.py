@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from optx._arrays.indexing import looked_up
+from optx._arrays.scopes import Mark, scope
 from optx._config.arguments import Tree
-from optx._parts.indexing import looked_up
 from optx._parts.rows import checked_indices
 
 Carry = TypeVar("Carry")
@@ -69,5 +70,5 @@ def take_rows(table: "ArrayLike", indices: "ArrayLike") -> Array:
     if not table.ndim:
         raise ValueError("take_rows: table is a scalar, so it has no rows.")
     indices = checked_indices(indices, len(table), "take_rows: indices")
-    with jax.named_scope("optx.take_rows"):
+    with scope(Mark.TAKE_ROWS):
         return looked_up(table, indices)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.dtypes import cast, widen
+from optx._arrays.scopes import Mark
 from optx._arrays.sharding import axis_names, sum_over_shards, untracked
 from optx._config.arguments import AxisName, Tree, is_staging
 from optx._core.boundary import trainable
@@ -25,6 +26,7 @@ from optx._training import replicas
 from optx._trees.layout import Layout
 from optx._trees.leaves import is_array, is_trainable, mask_leaves
 from optx._trees.paths import show
+from optx._trees.rows import Rows
 from optx._wrappers.spikes import OwnValue
 
 _ORDER = "the step takes (params, state, *args) and returns (params, state, value)"
@@ -122,6 +124,7 @@ class _Call:
             return scaled, (share, output)
 
         def finish(grads: list[Tree], share: Array, stacks: list[int]) -> Tree:
+            grads = [Rows(*x) if isinstance(x, tuple) else x for x in grads]
             by_leaf = {i: replicas.summed(x, axis_name) for i, x in zip(arrays, grads)}
             tree = layout.build(map(by_leaf.get, range(len(layout.leaves))))
             value = sum_over_shards(share, axis_name)
@@ -194,7 +197,7 @@ class _Call:
     def _check(self, uses: Callable[..., bool], arrays: list[Array]) -> None:
         from optx._compile.jaxprs import COLLECTIVES
 
-        if self._is_scaled and uses("scale_loss"):
+        if self._is_scaled and uses(Mark.SCALE_LOSS):
             raise ValueError("make_step scales the loss itself. Take scale_loss out of the loss.")
         if self._axis_name is None:
             replicas.check_no_drift(self._tx)

@@ -5,7 +5,6 @@ The choice is made at lowering, so a program exported for a TPU on a CPU host ge
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import jax
@@ -18,6 +17,7 @@ from optx._arrays.backends.gpu import GPU
 from optx._arrays.backends.tpu import TPU
 from optx._arrays.branching import branch, select
 from optx._arrays.host import is_on_host
+from optx._arrays.scopes import Mark, scope
 from optx._arrays.sharding import is_explicit, varying_axes
 from optx._arrays.squares import Norm
 from optx._config.arguments import Tree, is_staging, is_traced
@@ -39,18 +39,13 @@ def dispatch(job: Callable[[Backend], Callable[..., T]], *args: object) -> T:
     return lax.platform_dependent(**others, default=default)
 
 
-def job_scope(name: str) -> AbstractContextManager[object]:
-    """Labels one operation for a profiler, and for `_compile`, which may do it in another way."""
-    return jax.named_scope(f"optx:{name}")
-
-
 def cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """Branches or selects, for a choice whether to pass over some of the state."""
     if not is_traced(condition):
         return branch(condition, then, otherwise)
     if is_explicit(otherwise()):  # where JAX cannot `vmap` a conditional
         return select(condition, then, otherwise)
-    with job_scope("cond"):
+    with scope(Mark.COND):
         return dispatch(lambda backend: backend.cond, condition, then, otherwise)
 
 
@@ -74,7 +69,7 @@ def collective_cond(condition: Array, then: Callable[[], T], otherwise: Callable
 
 
 def joint_norm(arrays: list[Array], together: bool = True, in_passing: bool = False) -> Norm:
-    with job_scope("norm"):
+    with scope(Mark.NORM):
         return _joint_norm(arrays, together, in_passing)
 
 
@@ -134,7 +129,7 @@ def after(earlier: list[Array], x: Tree) -> Tree:
     """The scalar `x`, ready once the `earlier` ones are, on hardware where that saves a copy."""
     if not is_traced(x) or any(varying_axes(y) - varying_axes(x) for y in earlier):
         return x
-    with job_scope("wait"):
+    with scope(Mark.WAIT):
         return _wait(earlier, x)
 
 
@@ -149,7 +144,7 @@ class Serializer:
         """`x`, ready once the last large leaf is done."""
         if not self._earlier or not self.covers(x):
             return x
-        with job_scope("wait"):
+        with scope(Mark.WAIT):
             return _wait(self._earlier, x)
 
     def done(self, x: Array, results: list[Array]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from optx._arrays.scopes import Mark
 from optx._compile.jaxprs import (
     Program,
     branch_for,
@@ -32,7 +33,7 @@ class Plan:
     def __init__(self, jaxpr: ClosedJaxpr, pairs: Pairs) -> None:
         self._emit = functools.cache(_emit)
         program = flatten(jaxpr, lambda eqn: undifferentiated(eqn) or branch_for("cpu", eqn))
-        waits = [eqn for eqn in program.eqns if job_of(eqn) == "wait"]
+        waits = [eqn for eqn in program.eqns if job_of(eqn) == Mark.WAIT]
         # A native loop has no use for its turn, and would need a copy of the array that waits.
         self._arrange(program, waits, pairs)
         left = {
@@ -49,7 +50,7 @@ class Plan:
 
     def _arrange(self, program: Program, dropped: list[JaxprEqn], pairs: Pairs) -> None:
         self.program = without(program, dropped)
-        self.stages: list[Stage] = split(self.program, lambda eqn: job_of(eqn) == "norm")
+        self.stages: list[Stage] = split(self.program, lambda eqn: job_of(eqn) == Mark.NORM)
         outputs, inputs = self.program.outputs, self.program.inputs
         self._old = {outputs[i]: inputs[j] for i, j in pairs.items() if isinstance(outputs[i], Var)}
         # What passes through a branch on its way to a result has the place of that result too.

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from optx._arrays.scopes import Mark
 from optx._arrays.squares import far_from_one, from_three_scales
 from optx._compile.jaxprs import job_of, passed_through, type_of
 from optx._compile.native import build
@@ -37,7 +38,7 @@ class NativeScheduler(Scheduler):
         return NativeScheduler(passed_through(cond))
 
     def tree_step(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
-        is_norm = job_of(eqn) == "norm" and args and all(norm_source(x.dtype) for x in args)
+        is_norm = job_of(eqn) == Mark.NORM and args and all(norm_source(x.dtype) for x in args)
         if not is_norm:
             return super().tree_step(eqn, args)
         return [*_norm(args, type_of(eqn.outvars[0]).dtype)[: len(eqn.outvars)]]

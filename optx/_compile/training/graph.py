@@ -6,9 +6,10 @@ from typing import NamedTuple
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from optx._arrays.indexing import layer_at
+from optx._arrays.scopes import Mark
 from optx._compile.axes import bind_on_part
 from optx._compile.jaxprs import Atom, Program, name_of, scopes_of, type_of, variables
-from optx._parts.indexing import layer_at
 
 PLACING = ("copy", "psum_invariant", "pvary", "reshard", "sharding_constraint")
 _VIEWS = (*PLACING, "convert_element_type", "transpose")
@@ -74,7 +75,7 @@ def is_split(x: Atom, axis: int) -> bool:
 
 def is_look_up(eqn: JaxprEqn, name: str = "gather") -> bool:
     """Whether it comes from `take_rows`, whose derivative is a `scatter-add`."""
-    return name_of(eqn) == name and "take_rows" in scopes_of(eqn)
+    return name_of(eqn) == name and Mark.TAKE_ROWS in scopes_of(eqn)
 
 
 def familiar_name(eqn: JaxprEqn) -> str:

@@ -19,13 +19,13 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
 from optx._arrays.backends.dispatch import before_writing
+from optx._arrays.indexing import layer_at, with_layer
 from optx._arrays.sharding import in_order
 from optx._compile.cuts import Cuts, Part, Section
 from optx._compile.jaxprs import Program, bind, compute, has_axes, type_of, variables, zeros_for
 from optx._compile.training.graph import View
 from optx._compile.training.loops import SMALL
 from optx._config.arguments import Tree
-from optx._parts.indexing import layer_at, with_layer
 
 _MOST_PASSES = 3  # each costs most of a training step
 

@@ -16,8 +16,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from optx._arrays.scopes import Mark
 from optx._compile.axes import bind_on_part
-from optx._compile.jaxprs import Program, bind, flatten, has_axes, name_of, read, type_of, variables
+from optx._compile.jaxprs import (
+    Program,
+    bind,
+    flatten,
+    has_axes,
+    name_of,
+    read,
+    scopes_of,
+    type_of,
+    variables,
+)
 
 # With floats, and scalars for the other operands, these keep or reverse the order of one array.
 _MONOTONE = (
@@ -36,7 +47,7 @@ def with_early_peaks(program: Program, layer_axes: Mapping[tuple[int, ...], int]
     makers = {var: (i, eqn) for i, eqn in enumerate(program.eqns) for var in eqn.outvars}
     eqns, extremes = list[JaxprEqn](), dict[Var, list[Var]]()
     for eqn in program.eqns:
-        is_peak = name_of(eqn) == "reduce_max" and _is_in(eqn, "peak")
+        is_peak = name_of(eqn) == "reduce_max" and _is_in(eqn, Mark.PEAK)
         if (
             is_peak
             and (axis := layer_axes.get(type_of(eqn.invars[0]).shape, -1)) in eqn.params["axes"]
@@ -62,14 +73,15 @@ def _steps_to(var: Var, makers: dict[Var, tuple[int, JaxprEqn]]) -> tuple[Var, l
         fills = dict(makers[x] for x in operands if x in makers and _is_fill(makers[x][1]))
         operands = [x for x in operands if x not in makers or makers[x][0] not in fills]
         is_plain = name_of(eqn) in _MONOTONE and len(operands) == 1
-        if not _is_in(eqn, "peak", "monotone") and not (is_plain and _is_float(var, *operands)):
+        is_marked = _is_in(eqn, Mark.PEAK, Mark.MONOTONE)
+        if not is_marked and not (is_plain and _is_float(var, *operands)):
             break
         pending, steps = pending - {var} | {*operands}, steps | fills | {position: eqn}
     return var, [steps[i] for i in sorted(steps)]
 
 
-def _is_in(eqn: JaxprEqn, *scopes: str) -> bool:
-    return any(f"optx-{scope}" in str(eqn.source_info.name_stack) for scope in scopes)
+def _is_in(eqn: JaxprEqn, *marks: Mark) -> bool:
+    return any(mark in scopes_of(eqn) for mark in marks)
 
 
 def _is_float(*values: Var) -> bool:

@@ -16,6 +16,7 @@ from optx._compile.jaxprs import (
     compute,
     evaluate,
     has_side_effects,
+    link_of,
     name_of,
     read,
     scopes_of,
@@ -166,6 +167,6 @@ class _Passes:
 
 
 def _blame(obstacle: JaxprEqn) -> str:
-    link = (scopes_of(obstacle) or ["the optimizer"])[-1]
+    link = link_of(obstacle) or "the optimizer"
     name = "a link from another library" if link == "custom" else link
     return f"{name} needs all the layers at once"

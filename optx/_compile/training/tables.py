@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
+from optx._arrays.indexing import on_every_device, replicated
 from optx._compile.jaxprs import Atom, bodies, name_of, read, variables, within, zeros_for
 from optx._compile.training.graph import (
     MAKES_ACTIVATIONS,
@@ -14,8 +15,6 @@ from optx._compile.training.graph import (
     familiar_name,
     is_look_up,
 )
-from optx._parts.indexing import on_every_device, replicated
-from optx._trees.rows import Rows
 
 
 def find_tables(
@@ -87,7 +86,8 @@ def _not_sparse(table: str, terms: list[JaxprEqn]) -> ValueError:
     )
 
 
-def as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> Rows:
+def as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> tuple[Array, ...]:
+    """The indices and the values of a table's gradient, from which the caller makes a `Rows`."""
     like = zeros_for(table)
     parts = [] if scatters else [(jnp.zeros(0, int), jnp.zeros((0, *like.shape[1:]), like.dtype))]
     for eqn in scatters:
@@ -96,4 +96,4 @@ def as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> R
         grad = jnp.moveaxis(grad, within_row, range(-len(within_row), 0))
         # Negative ones have been counted from the end already, so these are out of range.
         parts.append(on_every_device(jnp.where(indices < 0, len(like), indices), grad, like))
-    return Rows(*map(jnp.concatenate, zip(*parts)))
+    return tuple(map(jnp.concatenate, zip(*parts)))
