@@ -7,6 +7,9 @@ import optx
 from optx._core.chain import Transparent
 from optx._core.shards import declared_by
 
+# Public names that only stand for a type, and so cannot have a `__doc__` of their own.
+ALIASES = {"GradientTransformationExtraArgs", "OptState", "Params", "Updates"}
+ALIASES |= {"ScalarOrSchedule", "Schedule"}
 SHAPES = {"w": (4, 4), "b": (4,)}
 # For `Lowered.compile`, in a test that inspects fusions: it undoes the one flag that changes them.
 DEFAULT_FUSIONS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}

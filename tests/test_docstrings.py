@@ -6,10 +6,7 @@ import numpy as np
 import pytest
 
 import optx
-
-# Other names for types, which cannot have a `__doc__` of their own.
-ALIASES = {"GradientTransformationExtraArgs", "OptState", "Params", "Updates"}
-ALIASES |= {"ScalarOrSchedule", "Schedule"}
+from tests.helpers import ALIASES
 
 
 @pytest.mark.parametrize("name", sorted(set(optx.__all__) - ALIASES))

@@ -9,7 +9,7 @@ import pytest
 
 import optx
 from tests.helpers import assert_close, gradients, random_tree
-from tests.rules.test_against_optax import MASK, RATE, SHAPES, run, twin
+from tests.rules.with_optax import MASK, RATE, SHAPES, run, twin
 
 CASES = [
     ("nadam", (RATE,), {}),

@@ -20,7 +20,7 @@ from tests.helpers import (
     through_step,
 )
 from tests.platforms import on
-from tests.rules.test_soap import least_squares
+from tests.rules.references import least_squares
 from tests.wrappers import nestings
 
 

@@ -2,19 +2,15 @@
 
 import inspect
 
-import jax
 import numpy as np
 import optax
 import optax.contrib
 import pytest
 
 import optx
-from tests.helpers import assert_close, gradients, random_tree, stack
-from tests.test_docstrings import ALIASES
+from tests.helpers import ALIASES, assert_close, gradients, random_tree
+from tests.rules.with_optax import MASK, RATE, SHAPES, run, twin
 
-SHAPES = {"w": (6, 4), "wide": (3, 5), "b": (4,), "conv": (2, 2, 3, 4)}
-MASK = {"w": True, "wide": False, "b": False, "conv": True}
-RATE = optax.linear_schedule(0.1, 0.01, 10)
 CONV = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
 ROUTES = {"w": optax.contrib.MuonDimensionNumbers(), "wide": None, "b": None, "conv": CONV}
 # Those whose result for one element depends on other elements.
@@ -75,21 +71,6 @@ CASES = [
     ("reduce_on_plateau", (0.5, 2), {}),
     ("reduce_on_plateau", (0.5, 1, 0.1, 0.1, 2, 2, 0.3), {}),
 ]
-
-
-def twin(name):
-    return getattr(optax, name, None) or getattr(optax.contrib, name)
-
-
-def run(tx, params, grads):
-    update = optax.with_extra_args_support(tx).update if isinstance(tx, tuple) else tx.update
-    losses = 1 + np.abs(np.sin(np.arange(len(grads))))
-
-    def step(carry, inputs):
-        updates, state = update(inputs[0], carry[1], carry[0], value=inputs[1])
-        return (optax.apply_updates(carry[0], updates), state), None
-
-    return jax.lax.scan(step, (params, tx.init(params)), (stack(grads), losses))[0]
 
 
 @pytest.mark.quick("*[!1-9]")  # the first case of each name

@@ -8,19 +8,7 @@ import pytest
 import optx
 from optx._rules import newton_schulz
 from tests.helpers import assert_close, gradients, random_tree, train
-
-JORDAN = 5 * [(3.4445, -4.7750, 2.0315)]
-
-
-def through_svd(m, table=JORDAN, eps=1e-8, margin=1.0):
-    """The iteration, as the polynomials that it applies to the singular values."""
-    u, s, vt = np.linalg.svd(
-        np.asarray(m, np.result_type(m.dtype, np.float64)), full_matrices=False
-    )
-    s = s / (margin * np.linalg.norm(s) + eps)
-    for a, b, c in table:
-        s = a * s + b * s**3 + c * s**5
-    return (u * s) @ vt
+from tests.rules.references import through_svd
 
 
 def with_spectrum(values, shape):

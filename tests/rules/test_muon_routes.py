@@ -10,7 +10,7 @@ import pytest
 
 import optx
 from tests.helpers import assert_close, gradients, random_tree, train
-from tests.rules.test_muon import through_svd
+from tests.rules.references import through_svd
 
 KEY = jax.random.key(0)
 

@@ -7,6 +7,7 @@ import pytest
 
 import optx
 from tests.helpers import assert_close, gradients, is_finite, random_tree, train
+from tests.rules.references import least_squares
 
 B1, B2, EPS, DECAY, RATE = 0.9, 0.8, 1e-8, 0.1, 0.05
 SHAPE = (5, 4)
@@ -60,14 +61,6 @@ def test_it_is_the_papers_algorithm_once_the_basis_has_settled():
     tx = optx.soap(RATE, B1, B2, EPS, 0.0, precondition_frequency=3)
     _, state = train(tx, jnp.zeros((4, 4)), grads[:-1])
     assert_close(tx.update(grads[-1], state)[0], after - before, 1e-5, 1e-6)
-
-
-def least_squares(size, smallest, seed=0):
-    """The Hessian for inputs whose sizes fall from 1 to `smallest`, and the true weights."""
-    rng = np.random.default_rng(seed)
-    turn = np.linalg.qr(rng.standard_normal((size, size)))[0]
-    x = rng.standard_normal((8 * size, size)) * np.geomspace(1, smallest, size) @ turn
-    return x.T @ x / len(x), rng.standard_normal((size, size)) / np.sqrt(size)
 
 
 def largest_moves(tx, grads):

@@ -9,13 +9,8 @@ import scipy.optimize
 import optx
 from benchmarks import problems
 from tests.helpers import assert_close
+from tests.smooth.shared import every_method, watched
 
-METHODS = {
-    "lbfgs": optx.lbfgs(),
-    "bounded": optx.lbfgs(bounds=(-9, 9)),
-    "ssbroyden": optx.ssbroyden(),
-}
-every_method = pytest.mark.parametrize("tx", METHODS.values(), ids=METHODS)
 rosenbrock = problems.STANDARD["rosenbrock"][0]
 
 
@@ -37,16 +32,6 @@ def path(loss, x, tx, steps):
         x, state, _ = step(x, state)
         points.append(np.asarray(x))
     return np.array(points), state
-
-
-def watched(loss):
-    points = []
-
-    def watching(x):
-        jax.debug.callback(lambda x: points.append(tuple(np.asarray(x))), x)
-        return loss(x)
-
-    return watching, points
 
 
 @pytest.mark.quick("wood", "brown_badly_scaled")

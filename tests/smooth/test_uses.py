@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close
-from tests.smooth.test_methods import METHODS, every_method, watched
+from tests.smooth.shared import METHODS, every_method, watched
 
 START = {"w": np.linspace(0, 1, 24).reshape(8, 3), "b": np.float32(2), "n": 7}
 MINIMUM = {"w": np.ones((8, 3)), "b": 1, "n": 7}

@@ -10,30 +10,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optx
-from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, stack
+from tests.helpers import assert_close, assert_same_bits, gradients, random_tree
 from tests.wrappers import nestings
+from tests.wrappers.windows import run, weighted
 
 NAN = np.nan
-
-
-def run(tx, grads, params=0.0, through="step", **columns):
-    """The last parameters and state. Each keyword has a value for each call."""
-
-    def step(carry, call):
-        grads, extra = call
-        if through == "step":
-            return tx.step(grads, *carry, **extra), None
-        updates, state = tx.update(grads, carry[1], carry[0], **extra)
-        return (optx.apply_updates(carry[0], updates), state), None
-
-    params = jax.tree.map(jnp.float32, params)
-    grads = stack(grads) if isinstance(grads[0], dict) else jnp.array(grads, float)
-    calls = grads, {name: jnp.array(x) for name, x in columns.items()}
-    return jax.lax.scan(step, (params, tx.init(params)), calls)[0]
-
-
-def weighted(inner, every=2):
-    return optx.accumulate(inner, every, weighted=True)
 
 
 def assert_empty_calls_leave_no_trace(build, params, grads, through="step"):

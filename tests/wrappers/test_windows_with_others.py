@@ -8,7 +8,7 @@ import pytest
 
 import optx
 from tests.helpers import VIEWS, assert_close
-from tests.wrappers.test_keywords import run, weighted
+from tests.wrappers.windows import run, weighted
 
 FLUSH_LAST = [False, False, True]
 
