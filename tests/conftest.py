@@ -42,8 +42,21 @@ def pytest_configure(config):
     jax.monitoring.register_event_duration_secs_listener(_count_compilation)
 
 
+def _selected_entries(only=None, skip=None, where=lambda tx: True):
+    """Entries that have the tag `only`, lack the tag `skip`, and for which `where(tx)` holds."""
+    from tests import catalog
+
+    return [
+        name
+        for name, make in catalog.ALL.items()
+        if (only is None or getattr(catalog.tags_of(name), only))
+        and (skip is None or not getattr(catalog.tags_of(name), skip))
+        and where(make(catalog.RATE))
+    ]
+
+
 def pytest_generate_tests(metafunc):
-    """A test that takes `make` or `tx` runs on each entry of the catalogue.
+    """A test that takes `make`, `tx` or `tags` runs on each entry of the catalogue.
 
     `make test` keeps only the representatives, unless the test is marked as cheap.
     """
@@ -52,8 +65,7 @@ def pytest_generate_tests(metafunc):
 
         mark = metafunc.definition.get_closest_marker("catalog")
         options = mark.kwargs if mark else {}
-        where = options.get("where", lambda tx: True)
-        names = [name for name, make in catalog.ALL.items() if where(make(catalog.RATE))]
+        names = _selected_entries(**{k: x for k, x in options.items() if k != "cheap"})
         quick = [x for x in names if options.get("cheap") or x in catalog.REPRESENTATIVES]
         assert quick, "no representative is left to test"
         cases = [pytest.param(x, marks=() if x in quick else pytest.mark.full) for x in names]
@@ -99,6 +111,13 @@ def tx(make):
     from tests import catalog
 
     return make(catalog.RATE)
+
+
+@pytest.fixture
+def tags(entry):
+    from tests import catalog
+
+    return catalog.tags_of(entry)
 
 
 @pytest.fixture(autouse=True)

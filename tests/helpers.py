@@ -1,3 +1,5 @@
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +77,27 @@ def repeat(tx, params, grads, steps, view=through_step):
 def started(tx, params):
     """The state after one step with no gradient, which fixes where an average starts."""
     return tx.step(jax.tree.map(jnp.zeros_like, params), params, tx.init(params))[1]
+
+
+def contains(tx, kind, **arguments):
+    """Whether `tx`, or a transformation at any depth in it, is a `kind` with these arguments.
+
+    This is for transformations that are not in the catalogue, and so have no tags.
+    """
+    if isinstance(tx, kind) and all(getattr(tx, k) == x for k, x in arguments.items()):
+        return True
+    if isinstance(tx, optx.GradientTransformation):
+        parts = [x for name, x in vars(tx).items() if not name.startswith("_")]
+    elif isinstance(tx, Mapping):
+        parts = tx.values()
+    else:
+        parts = tx if isinstance(tx, list | tuple) else ()
+    return any(contains(part, kind, **arguments) for part in parts)
+
+
+def needs_weight(tx):
+    """Whether a step of `tx` must be given `weight=`."""
+    return contains(tx, optx.accumulate, weighted=True)
 
 
 class apart(Transparent):

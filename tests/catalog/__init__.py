@@ -2,14 +2,16 @@
 
 Each module has `PUBLIC`, with one entry under each public name, and `VARIANTS`, for options and
 nestings that take another path through the code. An entry is held to the whole contract, and needs
-a saved state: `python -m tests.integration.test_stored_format`.
+a saved state: `python -m tests.integration.test_stored_format`. List it in `tags.py` under
+each tag that describes it.
 """
 
 from tests.catalog import released, rules, wrappers
 from tests.catalog.released import signum
+from tests.catalog.tags import TAGGED, tags_of
 from tests.catalog.wrappers import within
 
-__all__ = ["ALL", "NESTED", "PUBLIC", "RATE", "REPRESENTATIVES", "signum", "within"]
+__all__ = ["ALL", "NESTED", "PUBLIC", "RATE", "REPRESENTATIVES", "signum", "tags_of", "within"]
 
 RATE = 0.1  # the hyperparameter's value, where a test has no reason to choose another
 
@@ -35,6 +37,7 @@ REPRESENTATIVES = (
 )
 
 assert set(REPRESENTATIVES) <= ALL.keys()
+assert set().union(*TAGGED.values()) <= ALL.keys(), "a tag names an entry that does not exist"
 assert len(ALL) == sum(len(m.PUBLIC) + len(m.VARIANTS) for m in _MODULES), (
     "two entries share a name"
 )

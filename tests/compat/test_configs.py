@@ -31,9 +31,7 @@ def as_config(value):
     return [*map(as_config, value)] if isinstance(value, list | tuple) else value
 
 
-@pytest.mark.catalog(
-    cheap=True, where=lambda tx: not re.search("<|project|inject_|Array|array|Gradient", repr(tx))
-)
+@pytest.mark.catalog(cheap=True, skip="holds_code")
 def test_hydra_builds_the_catalogue(tx):
     if type(tx).__module__.startswith("optx"):
         assert instantiate(OmegaConf.create(as_config(tx))) == tx

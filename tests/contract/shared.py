@@ -7,8 +7,9 @@ import optx
 from tests.helpers import compiled_step
 
 
-def guarded(tx):
-    return tx if "loss_scale" in repr(tx) else optx.skip_nonfinite(tx)
+def guarded(tx, tags):
+    """`tx` under a guard. `loss_scale` is one already, and refuses a second."""
+    return tx if tags.loss_scale else optx.skip_nonfinite(tx)
 
 
 def steps(tx, grads, params, state=None):

@@ -100,7 +100,7 @@ def test_shares_no_buffer_and_can_be_donated(tx, expected):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_types_are_fixed_by_init_under_strict_promotion(tx, view):
+def test_types_are_fixed_by_init_under_strict_promotion(tx, tags, view):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         params = [jax.eval_shape(lambda d=d: random_tree(dtype=d)) for d in dtypes]
@@ -112,7 +112,7 @@ def test_types_are_fixed_by_init_under_strict_promotion(tx, view):
         updates, _ = jax.eval_shape(lambda *a: tx.update(*a, value=1.0), grads, state, params)
     assert types(updates) == types(params)
     assert not any(x.weak_type for x in jax.tree.leaves(state))
-    if not any(word in repr(tx) for word in ("state_dtype", "kahan")):
+    if not (tags.narrow_state or tags.kahan):
         assert all(x.dtype.itemsize >= 4 for x in jax.tree.leaves(state) if x.dtype != bool)
 
 
@@ -144,19 +144,19 @@ def test_leaves_that_do_not_train_come_back_untouched(tx):
 
 
 @pytest.mark.quick("adamw", "muon", "skip_nonfinite")
-def test_vmap_and_grad_over_a_hyperparameter(make, tx, expected):
+def test_vmap_and_grad_over_a_hyperparameter(make, tx, tags, expected):
     def outcome(x, scale):
         grads = jax.tree.map(lambda g: scale * g, stack(gradients(STEPS)))
         carry = (random_tree(), make(x).init(random_tree()))
         # For a rule on its own, `step` runs the very code of `update` and `apply_updates`.
         view = through_update if isinstance(tx, optx.Rule) else through_step
-        if "offload" in repr(tx):  # JAX cannot transpose a `scan` whose carry is in host memory
+        if tags.offload:  # JAX cannot transpose a `scan` whose carry is in host memory
             steps = (jax.tree.map(lambda g, i=i: g[i], grads) for i in range(STEPS))
             result = functools.reduce(lambda c, g: view(make(x), g, *c), steps, carry)
         else:
             result = jax.lax.scan(lambda c, g: (view(make(x), g, *c), None), carry, grads)[0]
         total = jnp.sum(result[0]["w"] ** 2)
-        if "state_dtype" not in repr(tx):  # rounded at random, which a difference would magnify
+        if not tags.narrow_state:  # rounded at random, which a difference would magnify
             total += jnp.sum(optx.eval_params(*result[::-1])["w"])
         if view is through_step:
             first = jax.tree.map(lambda g: g[0], grads)
@@ -237,15 +237,15 @@ def test_counters_saturate(tx):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_guard_holds_it_back_bit_for_bit(tx, view):
-    if "loss_scale" in repr(tx):
+def test_a_guard_holds_it_back_bit_for_bit(tx, tags, view):
+    if tags.loss_scale:
         with pytest.raises(ValueError, match="loss_scale"):
             optx.skip_nonfinite(tx)
         return
     guarded, params = optx.skip_nonfinite(tx), mixed()
     params["w"][0, 0] = -0.0
     bad = mixed() | {"b": np.array([1, np.nan, -np.inf, 0], jnp.bfloat16)}
-    if "freeze(" in repr(tx) or "set_to_zero()}" in repr(tx):  # a guard ignores frozen leaves
+    if tags.freezes_b:  # a guard ignores frozen leaves
         bad["w"][1, 2] = np.nan
     step = compiled_step if view is through_step else jax.jit(view, static_argnums=0)
     carry = (params, guarded.init(params))

@@ -1,7 +1,5 @@
 """Counters and schedules are right at their edges."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -21,12 +19,12 @@ def aged(state, count):
     return jax.tree.map_with_path(lambda p, x: np.int32(count) if is_count(p) else x, state)
 
 
-@pytest.mark.catalog(where=lambda tx: "state_dtype" not in repr(tx))  # its noise follows the count
-def test_a_run_goes_on_unchanged_when_its_counters_fill(tx):
+@pytest.mark.catalog(skip="narrow_state")  # its noise follows the count
+def test_a_run_goes_on_unchanged_when_its_counters_fill(tx, tags):
     """Against the same steps a billion earlier, at the same point of every period."""
     # So does the noise that rounds 16-bit parameters, unless a wrapper does that.
-    draw = mixed if re.search("master_weights|kahan|stochastic", repr(tx)) else random_tree
-    tx, grads = guarded(tx), [draw(seed) for seed in range(1, 13)]
+    draw = mixed if tags.remedy else random_tree
+    tx, grads = guarded(tx, tags), [draw(seed) for seed in range(1, 13)]
     _, (params, state) = steps(tx, grads, draw())
     full, earlier = (
         steps(tx, grads, params, aged(state, LAST - 3 - back))[0]

@@ -18,8 +18,8 @@ FLOATS = [jnp.dtype(f"float8_{name}") for name in FLOAT8]
 FLOATS += map(jnp.dtype, ["float4_e2m1fn", "bfloat16", "float16", "float32"])
 
 
-def test_finite_gradients_of_any_size_leave_all_finite(tx):
-    tx, ordinary = guarded(tx), [mixed(seed) for seed in range(1, 13)]
+def test_finite_gradients_of_any_size_leave_all_finite(tx, tags):
+    tx, ordinary = guarded(tx, tags), [mixed(seed) for seed in range(1, 13)]
     start = tx.init(mixed())
     moves_at_all = np.diff(steps(tx, ordinary, mixed(), start)[0]["w"][-5:], axis=0).any()
     for size, where, when in itertools.product(SIZES, ["one", "all"], [[0], [3], range(6)]):
@@ -41,9 +41,9 @@ def newly_infinite(state, start):
     return [jax.tree_util.keystr(p) for (p, x), old in pairs if is_finite(old) > is_finite(x)]
 
 
-@pytest.mark.catalog(where=lambda tx: "project(" not in repr(tx))  # which is meant to move it
-def test_an_infinite_mask_with_zero_gradients_stays(tx):
-    tx, mask = guarded(tx), np.array([0, -np.inf, 0, np.inf], jnp.bfloat16)
+@pytest.mark.catalog(skip="project")  # which is meant to move it
+def test_an_infinite_mask_with_zero_gradients_stays(tx, tags):
+    tx, mask = guarded(tx, tags), np.array([0, -np.inf, 0, np.inf], jnp.bfloat16)
     grads = [mixed(seed) | {"b": np.zeros_like(mask)} for seed in range(1, 7)]
     _, (params, state) = steps(tx, grads, mixed() | {"b": mask})
     for tree in (params, optx.eval_params(state, params)):

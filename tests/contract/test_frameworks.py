@@ -67,7 +67,7 @@ def test_symbolic_shapes(tx):
 
 
 # The names of these norms follow from the parameters, which Optax's function does not pass.
-@pytest.mark.catalog(where=lambda tx: "record_norms(" not in repr(tx))
+@pytest.mark.catalog(skip="record_norms")
 def test_optax_finds_every_tree_that_is_shaped_like_the_parameters(tx):
     state = tx.init(random_tree())
     marked = optax.tree_map_params(tx, lambda _: "mapped", state)

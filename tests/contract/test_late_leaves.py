@@ -6,7 +6,7 @@ import pytest
 
 import optx
 from tests.contract.shared import guarded, largest_move, steps
-from tests.helpers import compiled_step, mixed
+from tests.helpers import compiled_step, contains, mixed
 
 GRADS = jax.tree.map(lambda x: x / 16, mixed(1))
 # From zero, where bfloat16 shows small steps.
@@ -23,7 +23,7 @@ def without_b(state):
 
 
 def has_an_old_second_moment(tx):
-    if "reset_state=True" in repr(tx):  # step 500 is a sync, after which all moments are new
+    if contains(tx, optx.lookahead, reset_state=True):  # step 500 is a sync, which resets them
         return False
     paths = jax.tree.leaves_with_path(jax.eval_shape(tx.init, START))
     keys = [{getattr(key, "key", None) for key in path} for path, _ in paths]
@@ -42,26 +42,25 @@ def largest_step_of_b(tx, state):
 
 
 @pytest.mark.catalog(where=lambda tx: not has_an_old_second_moment(tx))
-def test_a_leaf_that_carry_over_adds_steps_as_at_the_start(tx):
-    tx = guarded(tx)
+def test_a_leaf_that_carry_over_adds_steps_as_at_the_start(tx, tags):
+    tx = guarded(tx, tags)
     fresh, aged = tx.init(START), after_500_steps(tx)
-    is_averaged = "ema(" in repr(tx)
-    if is_averaged:
+    if tags.ema:
         with pytest.raises(ValueError, match="its own ema"):
             optx.carry_over(without_b(aged), fresh)
-    state, _ = optx.carry_over(without_b(aged), fresh, strict=not is_averaged)
+    state, _ = optx.carry_over(without_b(aged), fresh, strict=not tags.ema)
     late, new, old = (largest_step_of_b(tx, s) for s in (state, fresh, aged))
     assert late <= 1.5 * max(new, old)
 
 
 @pytest.mark.catalog(where=has_an_old_second_moment)
-def test_a_leaf_that_would_miss_its_bias_correction_is_an_error_whose_advice_works(tx):
-    whole = guarded(tx)
+def test_a_leaf_that_would_miss_its_bias_correction_is_an_error_whose_advice_works(tx, tags):
+    whole = guarded(tx, tags)
     aged = after_500_steps(whole)
     with pytest.raises(ValueError, match=r"'b' are 0 steps old.*partition group of their own"):
         optx.carry_over(without_b(aged), whole.init(START))
 
-    grouped = guarded(optx.partition({"old": tx, "late": tx}, {"w": "old", "b": "late"}))
+    grouped = guarded(optx.partition({"old": tx, "late": tx}, {"w": "old", "b": "late"}), tags)
     fresh = grouped.init(START)
     state, report = optx.carry_over(without_b(aged), fresh)
     assert not [path for path in report.fresh if path.endswith("/w")]
@@ -69,8 +68,8 @@ def test_a_leaf_that_would_miss_its_bias_correction_is_an_error_whose_advice_wor
     assert late <= 1.5 * max(new, largest_step_of_b(whole, aged))
 
 
-def test_a_leaf_that_misses_steps_takes_ordinary_ones_in_between(tx):
-    tx, missing = guarded(tx), GRADS | {"b": None}
+def test_a_leaf_that_misses_steps_takes_ordinary_ones_in_between(tx, tags):
+    tx, missing = guarded(tx, tags), GRADS | {"b": None}
     always, _ = steps(tx, [GRADS] * 24, START)
     for pattern in ([GRADS, missing], [missing, GRADS], [missing, missing, GRADS]):
         path, (params, state) = steps(tx, (pattern * 12)[:24], START)

@@ -39,7 +39,7 @@ def test_the_evaluator_takes_both_liberties():
 
 
 @pytest.mark.full  # the tests below run the guards and SOAP through the evaluator
-def test_every_transformation_steps_as_on_a_cpu(tx):
+def test_every_transformation_steps_as_on_a_cpu(tx, tags):
     """A bfloat16 leaf whose gradient is cast from float32, as in a backward pass."""
     params = random_tree()
     params["b"] = params["b"].astype(jnp.bfloat16)
@@ -57,14 +57,14 @@ def test_every_transformation_steps_as_on_a_cpu(tx):
     for platform in ("cuda", "tpu"):
         for ours, theirs in zip(expected, on(platform, run)(params, grads)):
             # Only Muon's iteration is meant to be narrower there.
-            assert_close(theirs["w"], ours["w"], atol=0.02 if "muon" in repr(tx) else 1e-4)
+            assert_close(theirs["w"], ours["w"], atol=0.02 if tags.muon else 1e-4)
             assert_close(theirs["b"], ours["b"], 2.0**-7, 1e-4)
 
 
 @pytest.mark.full  # as above
-def test_no_transformation_lets_an_overflow_past_a_guard(tx):
+def test_no_transformation_lets_an_overflow_past_a_guard(tx, tags):
     """The float16 gradient is infinite to some readers and 2**17 to others, but never both."""
-    guard = "loss_scale" if "loss_scale" in repr(tx) else "skip_nonfinite"
+    guard = "loss_scale" if tags.loss_scale else "skip_nonfinite"
     guarded = tx if guard == "loss_scale" else optx.skip_nonfinite(tx)
     params = random_tree(dtype=np.float16)
     grads = random_tree(1) | {"b": np.float32([2**17, 1, 1, 1])}

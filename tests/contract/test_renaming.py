@@ -1,7 +1,6 @@
 """Renaming links, labels or keys changes no number."""
 
 import jax
-import pytest
 
 import optx
 from tests.helpers import assert_same_bits, gradients, random_tree, through_step
@@ -10,10 +9,10 @@ from tests.helpers import assert_same_bits, gradients, random_tree, through_step
 RESERVED = ["inner", "groups", "slots", "slow", "average", "value", "mu", "mu_scale", "age", "ema"]
 
 
-def outcome(tx, word):
+def outcome(tx, tags, word):
     """Two steps with `word` as a key of the parameters, the name of a link and a group's label."""
     named = optx.chain(**{word: tx})
-    if "loss_scale" not in repr(tx):  # which cannot be in a group
+    if not tags.loss_scale:  # which cannot be in a group
         named = optx.partition({word: named}, word)
     params = {word: {word: random_tree()}}
     fresh = state = named.init(params)
@@ -27,10 +26,9 @@ def outcome(tx, word):
     return params, optx.eval_params(state, params), logs, restored, unwrapped
 
 
-@pytest.mark.catalog(where=lambda tx: "*b" in repr(tx) or "by_path" not in repr(tx))
-def test_no_name_has_a_meaning_of_its_own(tx):
-    expected = outcome(tx, "plain")
+def test_no_name_has_a_meaning_of_its_own(tx, tags):
+    expected = outcome(tx, tags, "plain")
     for word in RESERVED:
-        actual = outcome(tx, word)
+        actual = outcome(tx, tags, word)
         assert len(jax.tree.leaves(actual)) == len(jax.tree.leaves(expected)), word
         assert_same_bits(actual, expected)

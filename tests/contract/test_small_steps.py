@@ -1,7 +1,5 @@
 """Steps and averaging weights far below a dtype's spacing add up to the float64 result."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +12,6 @@ REMEDIES = [optx.master_weights, optx.kahan, optx.stochastic_rounding]
 SPACING = 2.0**-5  # of bfloat16, from 4 to 8
 
 
-def has_remedy(tx):
-    return bool(re.search("master_weights|kahan|stochastic_rounding", repr(tx)))
-
-
 @jax.jit(static_argnums=(0, 2))
 def outcome(tx, params, view):
     grads = {"w": np.diag([1, 0.1, 0.01, 1e-3]) + 1e-3, "b": np.array([1, 0.1, -0.01, 1e-3])}
@@ -25,8 +19,11 @@ def outcome(tx, params, view):
     return params, optx.eval_params(state, params)
 
 
-def assert_keeps_small_steps(narrow, tx, view):
-    """`narrow` on bfloat16 parameters, against `tx` on float64 ones."""
+def assert_keeps_small_steps(narrow, tx, view, is_random):
+    """`narrow` on bfloat16 parameters, against `tx` on float64 ones.
+
+    `is_random` says that `narrow` rounds the parameters at random.
+    """
     rng = np.random.default_rng(0)
     start = {"w": rng.uniform(5, 7, (4, 4)), "b": rng.uniform(5, 7, 4)}
     start = jax.tree.map(lambda x: x.astype(jnp.bfloat16), start)
@@ -41,22 +38,23 @@ def assert_keeps_small_steps(narrow, tx, view):
         a, b, first = (np.asarray(x, np.float64) for x in (a, b, first))
         move, spacing = np.abs(b - first), np.maximum(np.abs(b) / 128, SPACING)
         # Rounding at random adds a variance of at most the spacing times each step.
-        noise = 4 * np.sqrt(move * spacing) if "stochastic_rounding" in repr(narrow) else 0
+        noise = 4 * np.sqrt(move * spacing) if is_random else 0
         np.testing.assert_array_less(np.abs(a - b), spacing + 0.05 * move + noise)
 
 
 @pytest.mark.quick("*-kahan-through_step")
-@pytest.mark.catalog(where=lambda tx: not has_remedy(tx))
+@pytest.mark.catalog(skip="remedy")
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("remedy", REMEDIES)
 def test_a_remedy_keeps_the_small_steps_of_every_transformation(make, remedy, view):
-    assert_keeps_small_steps(remedy(make(1e-3)), make(1e-3), view)
+    is_random = remedy is optx.stochastic_rounding
+    assert_keeps_small_steps(remedy(make(1e-3)), make(1e-3), view, is_random)
 
 
-@pytest.mark.catalog(where=has_remedy)
+@pytest.mark.catalog(only="remedy")
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_remedy_keeps_small_steps_wherever_it_is_nested(make, view):
-    assert_keeps_small_steps(make(1e-3), make(1e-3), view)
+def test_a_remedy_keeps_small_steps_wherever_it_is_nested(make, tags, view):
+    assert_keeps_small_steps(make(1e-3), make(1e-3), view, tags.stochastic_rounding)
 
 
 @pytest.mark.full  # wrappers/test_precision.py has a shorter run

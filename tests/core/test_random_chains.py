@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import optx
-from tests.helpers import assert_close, assert_same_bits, through_update, train, types
+from tests.helpers import assert_close, assert_same_bits, contains, through_update, train, types
 
 quick = settings(
     max_examples=12, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
@@ -41,7 +41,7 @@ chains = st.tuples(
     st.sampled_from([[], [optx.scale(0.5)], [optx.lookahead(sync_period=2)]]),
     st.lists(st.sampled_from([optx.ema(0.5), optx.ema(0.9, debias=True, every=2)]), max_size=1),
 ).filter(
-    lambda parts: not (isinstance(parts[1], optx.accumulate) and "lookahead" in repr(parts[2]))
+    lambda parts: not (isinstance(parts[1], optx.accumulate) and contains(parts[2], optx.lookahead))
 )
 chains = chains.map(lambda parts: [*parts[0], parts[1], *parts[2], *parts[3]])
 wrappers = st.sampled_from(["chain", "skip_nonfinite", "master_weights", "kahan"])

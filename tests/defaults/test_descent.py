@@ -31,7 +31,7 @@ def zeroed(state):
 def test_a_zeroed_state_trains_as_a_fresh_one(tx):
     params, state = run(tx, ONE, ONE, 3, value=1.0)
     ours, fresh = (run(tx, params, ONE, 4, state=x, value=1.0)[0] for x in (zeroed(state), None))
-    np.testing.assert_allclose(ours, fresh, atol=0.2 if "loss_scale" in repr(tx) else 1e-6)
+    np.testing.assert_allclose(ours, fresh, atol=0.2 if isinstance(tx, optx.loss_scale) else 1e-6)
     assert (ours < params - 0.1).all()
 
 

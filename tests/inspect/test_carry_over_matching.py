@@ -81,12 +81,12 @@ def test_a_state_on_other_devices_is_moved_under_set_mesh(axis_type):
 
 
 @pytest.mark.catalog(cheap=True)
-def test_any_state_comes_back_whole_from_plain_dicts_and_into_a_group(tx):
+def test_any_state_comes_back_whole_from_plain_dicts_and_into_a_group(tx, tags):
     rng, params = np.random.default_rng(0), random_tree()
     shapes = jax.eval_shape(tx.init, params)
     old = jax.tree.map(lambda x: rng.integers(1, 100, x.shape).astype(x.dtype), shapes)
     saved = serialization.to_state_dict(old)
-    for link in (tx, *([] if "loss_scale" in repr(tx) else [optx.partition({"g": tx}, "g")])):
+    for link in (tx, *([] if tags.loss_scale else [optx.partition({"g": tx}, "g")])):
         state, report = optx.carry_over(saved, jax.eval_shape(link.init, params))
         assert not report.fresh and not report.dropped
         assert list(map(id, jax.tree.leaves(state))) == list(map(id, jax.tree.leaves(old)))

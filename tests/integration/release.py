@@ -17,7 +17,7 @@ from flax import nnx
 
 import optx
 from tests.catalog import released
-from tests.helpers import gradients, random_tree, through_update, train
+from tests.helpers import gradients, needs_weight, random_tree, through_update, train
 
 FOLDER = pathlib.Path(__file__).parent / "release_0_1"
 CATALOG = released.PUBLIC | released.VARIANTS
@@ -69,7 +69,7 @@ def step(tx, grads, params, state):
     """With every keyword that a saved transformation needs."""
     if isinstance(tx, optx.masked):
         return through_update(tx, grads, params, state)
-    weight = {"weight": 2.0} if "weighted" in repr(tx) else {}
+    weight = {"weight": 2.0} if needs_weight(tx) else {}
     return tx.step(grads, params, state, value=1.0, **weight)
 
 

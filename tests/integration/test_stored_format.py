@@ -44,14 +44,14 @@ def test_a_saved_state_restores_and_steps(name):
     for actual, key in ((params, "later"), (optx.eval_params(state, params), "weights")):
         # Each of the two steps may round the bfloat16 leaf either way.
         for leaf, rtol, atol in (("w", 1e-3, 1e-4), ("b", 2**-6, 2**-6)):
-            expected = np.asarray(saved[key][leaf], float)
-            noise = rounding_noise(tx, np.asarray(saved["params"][leaf], float), expected)
+            before, expected = (np.asarray(saved[k][leaf], float) for k in ("params", key))
+            noise = rounding_noise(tx, catalog.tags_of(name), before, expected)
             assert_close(actual[leaf], expected, rtol, atol + noise)
 
 
-def rounding_noise(tx, before, after):
+def rounding_noise(tx, tags, before, after):
     """Which way narrow state is rounded at random is no part of the format. How far it is, is."""
-    if "state_dtype" not in repr(tx):
+    if not tags.narrow_state:
         return 0
     if not isinstance(tx, optx.Rule):  # one spacing of the weights that it keeps
         return 2**-7 * np.abs(after).max()

@@ -51,13 +51,13 @@ def assert_agree(ours, theirs, rtol=1e-4, atol=1e-5):
 
 @pytest.mark.quick("adamw", "guard-accumulate-master", "muon", "skip_nonfinite")
 @pytest.mark.catalog(where=lambda tx: not isinstance(tx, optx.fused))
-def test_the_catalogue(entry, tx):
+def test_the_catalogue(entry, tx, tags):
     grads = gradients(6, shapes=SHAPES)
-    if re.search("skip_|loss_scale", repr(tx)):
+    if tags.guard:
         grads[1]["w"], grads[3]["w"] = (grads[0]["w"].at[4, 6].set(x) for x in (np.nan, np.inf))
     with warnings.catch_warnings(action="error"):
         ours, theirs, native = both(tx, random_tree(shapes=SHAPES), grads)
-    is_rounded = "state_dtype" in repr(tx) or entry == "soap"
+    is_rounded = tags.narrow_state or entry == "soap"
     assert_agree(*((x[0] for x in (ours, theirs)) if is_rounded else (ours, theirs)), 2e-3, 1e-4)
     # These do nothing, or work across each leaf, or keep their state where a loop cannot reach.
     others = "adaptive_grad_clip clip_by_block_rms identity int8-state offload zero_nans"

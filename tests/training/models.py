@@ -8,7 +8,7 @@ import numpy as np
 
 import optx
 from optx._compile.jaxprs import within
-from tests.helpers import assert_close, random_tree
+from tests.helpers import assert_close, contains, random_tree
 
 LAYERS, WIDTH = 3, 18  # under 17 elements a layer, a gradient is kept whole for nothing
 TOKENS = np.array([[1, 4, 4], [0, 2, 6], [5, 5, 3], [6, 1, 0]], np.int32)
@@ -44,12 +44,13 @@ def language_loss(params, tokens):
 
 def ordinary_step(loss, tx, has_aux=False):
     tx = tx if hasattr(tx, "step") else optx.GradientTransformation(*tx)
+    is_scaled = contains(tx, optx.loss_scale)
 
     def step(params, state, *args, **extra):
         def scaled(params):
             value = loss(params, *args)
             scalar = value[0] if has_aux else value
-            return (optx.scale_loss(scalar, state) if "loss_scale(" in repr(tx) else scalar), value
+            return (optx.scale_loss(scalar, state) if is_scaled else scalar), value
 
         grads, value = jax.grad(scaled, has_aux=True)(params)
         return *tx.step(grads, params, state, **extra), value

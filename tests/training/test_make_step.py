@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from optx import make_step, scan_layers
-from tests.helpers import DEFAULT_FUSIONS, assert_close, random_tree, stack
+from tests.helpers import DEFAULT_FUSIONS, assert_close, needs_weight, random_tree, stack
 from tests.training.models import (
     LAYERS,
     TOKENS,
@@ -42,7 +42,7 @@ BATCHES = [TOKENS, TOKENS[::-1], (TOKENS + 1) % 7]
 def test_the_catalogue(tx, entry):
     if entry in ("muon", "muon-options"):  # they refuse a stack that has no route
         tx = optx.muon(**tx._fields() | {"muon_weight_dimension_numbers": STACKED})
-    extra = {"weight": 2.0} if "weighted=True" in repr(tx) else {}
+    extra = {"weight": 2.0} if needs_weight(tx) else {}
     assert_ordinary(small_loss, tx, small(), inputs(4), value=1.0, **extra)
 
 

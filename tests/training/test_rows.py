@@ -16,6 +16,7 @@ from tests.helpers import (
     DEFAULT_FUSIONS,
     assert_close,
     assert_same_bits,
+    needs_weight,
     random_tree,
     through_step,
     through_update,
@@ -71,7 +72,7 @@ def test_against_torch(name, view):
 def test_the_catalogue(entry, tx):
     """With every row named it is the dense step, and with some, `jit` changes nothing."""
     params = random_tree(shapes={"w": (LENGTH, 3), "b": (3,)})
-    if "weighted=True" in repr(tx):
+    if needs_weight(tx):
         return test_windows_and_averages_at_their_dense_cost()
     grads = [{"w": rows, "b": rows.values[0]} for rows in sparse_gradients(3)]
     if entry in REFUSING:

@@ -54,12 +54,12 @@ def test_an_empty_call_leaves_no_trace_outside_the_window(around, through):
 
 
 @pytest.mark.full  # the test above has the links around a window, and those below the ones inside
-def test_an_empty_call_leaves_no_trace_in_any_transformation(tx):
+def test_an_empty_call_leaves_no_trace_in_any_transformation(tx, tags):
     if isinstance(tx, optx.skip_spikes):  # inside a window, it has to say what it watches
         tx = optx.skip_spikes(tx.inner, tx.sigmas, window=tx.window, watch="value")
 
     def build(every):
-        if "loss_scale" in repr(tx):
+        if tags.loss_scale:
             return weighted(tx, every)
         return optx.skip_nonfinite(weighted(tx, every))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import operations
+from tests.helpers import needs_weight, operations
 from tests.training.models import assert_ordinary, inputs, passes, small, small_loss
 
 SIZE, SGD = 400, optx.sgd(0.0)
@@ -17,7 +17,7 @@ def estimate(tx, weights, spoil=lambda call, grad: grad):
     """Each element has a mean of 0.5, and a variance of 9 for a unit of weight: a scale of 36."""
     weights = jnp.resize(jnp.array(weights, float), 2400)
     draws = jax.random.normal(jax.random.key(0), (len(weights), SIZE))
-    extra = (lambda w: {"weight": w}) if "weighted" in repr(tx) else (lambda w: {})
+    extra = (lambda w: {"weight": w}) if needs_weight(tx) else (lambda w: {})
 
     def call(carry, xs):
         i, weight, draw = xs
