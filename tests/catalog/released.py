@@ -59,7 +59,7 @@ PUBLIC = {
     "reduce_on_plateau": lambda x: optx.reduce_on_plateau(x, patience=1),
     "rmsprop": lambda x: optx.rmsprop(x, centered=True, momentum=0.5),
     "scale": lambda x: optx.scale(x),
-    "scale_by_adam": lambda x: optx.scale_by_adam(b2=x),
+    "scale_by_adam": lambda x: optx.chain(optx.scale_by_adam(b2=x), optx.scale(-0.1)),
     "scale_by_learning_rate": lambda x: optx.scale_by_learning_rate(x),
     "schedule_free_adamw": lambda x: optx.schedule_free_adamw(x, 2, weight_decay=0.1),
     "set_to_zero": lambda x: optx.set_to_zero(),

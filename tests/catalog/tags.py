@@ -36,6 +36,8 @@ TAGGED = {
     "stochastic_rounding": {"scale-rounding-accumulate", "stochastic_rounding"},
     # The leaf "b" is frozen.
     "freezes_b": {"freeze", "partition"},
+    # A rule with no learning rate, chained with the `scale` that `step` needs after it.
+    "given_a_rate": {"scale_by_adam"},
     # An argument is a Python callable, which a configuration file cannot hold.
     "holds_code": {"inject_hyperparams", "project"},
     # `state_dtype` is set, so the state is rounded at random to fewer than 32 bits.

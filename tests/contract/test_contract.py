@@ -225,7 +225,7 @@ def test_an_export_refuses_a_callback():
         jax.export.export(calls_back, platforms=PLATFORMS)(jnp.ones(2))
 
 
-def test_counters_saturate(tx):
+def test_counters_saturate(tx, tags):
     params, last = random_tree(), np.iinfo(np.int32).max
     state = jax.tree.map(lambda x: x * 0 + last if x.dtype == jnp.int32 else x, tx.init(params))
     for grads in gradients(2):
@@ -233,7 +233,8 @@ def test_counters_saturate(tx):
     assert is_finite(params)
     assert all(x >= 0 for x in jax.tree.leaves(state) if x.dtype == jnp.int32)
     counts = [x for key, x in optx.metrics(state).items() if key.endswith("/count")]
-    assert all(x == last for x in counts) and (counts or not isinstance(tx, optx.Rule))
+    is_rule = isinstance(tx, optx.Rule) or tags.given_a_rate
+    assert all(x == last for x in counts) and (counts or not is_rule)
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -59,6 +59,19 @@ def largest_move(tx, grads):
     return np.abs(np.diff(np.asarray(path(tx, grads)), axis=0)).max()
 
 
+def rule_of(tx):
+    """`tx` itself, or `scale_by_adam` out of the chain that gives it a rate."""
+    first = tx.links[0][1] if isinstance(tx, optx.chain) else None
+    return first if isinstance(first, optx.scale_by_adam) else tx
+
+
+def stored_as(tx, mix):
+    """`tx`, with the dtypes in `mix` for its state."""
+    rule = rule_of(tx)
+    narrow = type(rule)(**rule._fields() | mix)
+    return narrow if rule is tx else optx.chain(narrow, *(link for _, link in tx.links[1:]))
+
+
 def storage_fields(tx):
     return sorted(STORAGE & vars(tx).keys())
 
@@ -73,7 +86,8 @@ def mixes(tx):
 
 
 def is_wide_by_default(tx):
-    return bool(storage_fields(tx)) and not any(getattr(tx, x) for x in storage_fields(tx))
+    rule = rule_of(tx)
+    return bool(storage_fields(rule)) and not any(getattr(rule, x) for x in storage_fields(rule))
 
 
 @pytest.mark.catalog(where=is_wide_by_default)
@@ -84,8 +98,8 @@ def test_narrow_state_does_not_blow_a_step_up(tx):
     assert len(wide) >= 4 and all(0 < move < np.inf for move in wide.values())
     # Muon makes any noise full in rank, at which its steps have their largest elements.
     ceiling = dict.fromkeys(wide, max(wide.values())) if isinstance(tx, optx.muon) else wide
-    for mix in mixes(tx):
-        narrow = type(tx)(**tx._fields() | mix)
+    for mix in mixes(rule_of(tx)):
+        narrow = stored_as(tx, mix)
         for name in wide:
             move = largest_move(narrow, GRADIENTS[name])
             assert 0.2 * wide[name] < move < 4 * ceiling[name], (mix, name)
@@ -99,8 +113,8 @@ def test_narrow_state_is_smaller_and_takes_much_the_same_steps(tx):
 
     grads = np.random.default_rng(1).standard_normal((STEPS, *SHAPE), np.float32)
     exact = np.asarray(path(tx, grads))
-    for mix in mixes(tx):
-        narrow = type(tx)(**tx._fields() | mix)
+    for mix in mixes(rule_of(tx)):
+        narrow = stored_as(tx, mix)
         error = np.linalg.norm(np.asarray(path(narrow, grads))[6] - exact[6])
         tolerance = 0.25 if "int8" in mix.values() else 0.06
         # Narrow slow weights round the parameters themselves.

@@ -20,7 +20,16 @@ from tests.catalog import released
 from tests.helpers import gradients, needs_weight, random_tree, through_update, train
 
 FOLDER = pathlib.Path(__file__).parent / "release_0_1"
-CATALOG = released.PUBLIC | released.VARIANTS
+
+# What these entries of the catalogue were when their states and pickles were saved. Each would
+# climb the loss, which `step` does not allow, so the saved forms are tested through `update`.
+RETIRED = {
+    "masked": lambda x: optx.masked(optx.adamw(x), released.ONLY_W),
+    "scale_by_adam": lambda x: optx.scale_by_adam(b2=x),
+}
+CATALOG = {
+    name: RETIRED.get(name, make) for name, make in (released.PUBLIC | released.VARIANTS).items()
+}
 
 
 def start_counting(params):
@@ -61,13 +70,9 @@ def first_params():
     return random_tree() | {"b": random_tree(dtype=jnp.bfloat16)["b"]}
 
 
-# A saved transformation that `step` now refuses, and that has left the catalogue.
-RETIRED = {"masked": lambda x: optx.masked(optx.adamw(x), released.ONLY_W)}
-
-
 def step(tx, grads, params, state):
     """With every keyword that a saved transformation needs."""
-    if isinstance(tx, optx.masked):
+    if isinstance(tx, optx.masked | optx.scale_by_adam):  # see RETIRED
         return through_update(tx, grads, params, state)
     weight = {"weight": 2.0} if needs_weight(tx) else {}
     return tx.step(grads, params, state, value=1.0, **weight)
