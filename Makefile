@@ -19,8 +19,8 @@ finetune: $(VENV)/has-finetune
 PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q
 # The tests of rounding, overflow and skipped steps, which the compiler's rewrites could break.
 NUMERICAL = tests/contract tests/core/test_extreme_values.py tests/core/test_narrow_dtypes.py \
-	tests/core/test_storage.py tests/rules/test_numerics.py tests/wrappers/test_guards.py \
-	tests/wrappers/test_precision.py
+	tests/core/test_rounding.py tests/core/test_storage.py tests/rules/test_numerics.py \
+	tests/wrappers/test_guards.py tests/wrappers/test_precision.py
 
 test: $(VENV)/has-test
 	$(PYTEST) -m "not full" $(ARGS)

@@ -3,6 +3,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend.core import jaxprs_in_params
 
 import optx
@@ -72,6 +73,31 @@ def train(tx, params, grads, view=through_step, state=None):
 def repeat(tx, params, grads, steps, view=through_step):
     """Parameters and state after `steps` steps on the same gradients."""
     return jax.lax.fori_loop(0, steps, lambda _, c: view(tx, grads, *c), (params, tx.init(params)))
+
+
+def after_steps(tx, params, grads, steps, through="step", state=None, **extra):
+    """Parameters and state after `steps` jitted steps on one gradient, from `state` if given.
+
+    `through` is "step" or "update". Unlike `repeat`, it passes no keyword but those in `extra`.
+    """
+
+    def step(carry, _):
+        params, state = carry
+        if through == "step":
+            return tx.step(grads, params, state, **extra), None
+        updates, state = tx.update(grads, state, params, **extra)
+        return (optax.apply_updates(params, updates), state), None
+
+    start = params, tx.init(params) if state is None else state
+    return jax.jit(lambda start: jax.lax.scan(step, start, length=steps)[0])(start)
+
+
+def on_devices(function, *arrays):
+    """`function` under `shard_map`, with each array split over four devices on the axis "x"."""
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("x",))
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))(
+        *arrays
+    )
 
 
 def started(tx, params):

@@ -70,6 +70,8 @@ AT_CONSTRUCTION = {
     "optx.join_schedules([abs, abs, abs], [5, 2])": "must rise",
     "optx.piecewise_constant_schedule(1, {5: -1})": "-1",
 }
+PAIR = [jnp.ones(2), jnp.ones(2)]
+ADAM = optx.adam(0.1)
 
 
 @pytest.mark.parametrize(("code", "message"), AT_CONSTRUCTION.items(), ids=AT_CONSTRUCTION)
@@ -173,3 +175,29 @@ def test_a_schedule_that_returns_no_scalar():
 def test_a_size_that_is_traced():
     with pytest.raises(TypeError, match="static_args"):
         jax.jit(lambda n: optx.muon(0.1, ns_steps=n).init(PARAMS))(5)
+
+
+@pytest.mark.parametrize(
+    ("build", "hint"),
+    [
+        (
+            lambda: optx.chain(optx.add_decayed_weights(0.1), optx.adam(0.1, maximize=True)),
+            "Negate",
+        ),
+        (lambda: optx.chain(optx.reduce_on_plateau(), ADAM), "after the rule"),
+        (lambda: optx.chain(optx.reduce_on_plateau(), optax.adam(0.1)), "after the rule"),
+        (lambda: optx.clip_by_global_norm(0), "For no limit"),
+        (lambda: optx.clip(0.0), "For no limit"),
+        (lambda: optx.linear_schedule(0.0, 0.1, -5), "transition_steps"),
+        (lambda: optx.exponential_decay(0.1, -5, 0.5), "transition_steps"),
+        (lambda: optx.adamw(0.1, mask=[0.1, True]).init(PAIR), "True or False"),
+    ],
+)
+def test_arguments_that_would_not_train_are_refused(build, hint):
+    with pytest.raises((TypeError, ValueError), match=hint):
+        build()
+
+
+def test_a_by_path_is_no_schedule():
+    with pytest.raises(TypeError, match=r"mask.*partition"):
+        optx.adamw(1.0, weight_decay=optx.by_path({"w": 0.1}, 0.0))

@@ -8,6 +8,7 @@ import optx
 from tests.catalog import signum
 from tests.helpers import (
     VIEWS,
+    after_steps,
     assert_close,
     assert_same_bits,
     gradients,
@@ -15,6 +16,9 @@ from tests.helpers import (
     recipe,
     train,
 )
+
+ONE = jnp.ones(2)
+ADAM = optx.adam(0.1)
 
 
 def test_link_names():
@@ -216,3 +220,27 @@ def test_constants_are_checked_inside_jit():
     scale = jnp.float32(4.0)
     state = jax.jit(lambda: optx.loss_scale(optx.identity(), scale).init(0.0))()
     assert optx.scale_loss(1.0, state) == 4
+
+
+def zeroed(state):
+    return jax.tree.map(jnp.zeros_like, state)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ADAM,
+        optx.inject_hyperparams(optx.adam)(0.1),
+        optx.inject_hyperparams(optx.adam)(optx.linear_schedule(0.0, 0.1, 2)),
+        optx.chain(ADAM, optx.reduce_on_plateau(), optx.lookahead(None, 2), optx.ema(0.5)),
+        optx.loss_scale(ADAM),
+        optx.schedule_free_adamw(0.1),
+    ],
+)
+def test_a_zeroed_state_trains_as_a_fresh_one(tx):
+    params, state = after_steps(tx, ONE, ONE, 3, value=1.0)
+    ours, fresh = (
+        after_steps(tx, params, ONE, 4, state=x, value=1.0)[0] for x in (zeroed(state), None)
+    )
+    np.testing.assert_allclose(ours, fresh, atol=0.2 if isinstance(tx, optx.loss_scale) else 1e-6)
+    assert (ours < params - 0.1).all()

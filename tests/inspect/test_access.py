@@ -7,6 +7,7 @@ import pytest
 
 import optx
 from tests.helpers import (
+    after_steps,
     assert_close,
     assert_same_bits,
     gradients,
@@ -21,6 +22,7 @@ GROUPS = optx.partition(
     {"w": optx.sgd(0.5), "b": optx.chain(optx.clip_by_global_norm(9.0), optx.sgd(0.25))},
     {"w": "w", "b": "b"},
 )
+ONE = jnp.ones(2)
 
 
 def test_the_rate_last_used_pinned_and_released(compilations):
@@ -145,3 +147,11 @@ def test_nested_groups_and_named_chains_keep_their_names_apart():
     assert (log["w/x/learning_rate"], log["b/own/x/learning_rate"]) == (2, 0.5)
     with pytest.raises(ValueError, match="Several"):
         optx.get_learning_rate(state, "x")
+
+
+@pytest.mark.parametrize("make", [optx.sgd, optx.inject_hyperparams(optx.sgd)])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_real_pin_at_zero_holds(make, steps):
+    tx = make(optx.linear_schedule(0.0, 1.0, 2))
+    state = optx.set_learning_rate(after_steps(tx, ONE, ONE, steps)[1], 0.0)
+    assert (after_steps(tx, ONE, ONE, 3, state=state)[0] == 1).all()

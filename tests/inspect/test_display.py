@@ -8,6 +8,8 @@ import optx
 from tests import catalog
 from tests.helpers import random_tree, recipe
 
+ONES = jnp.ones(4096, jnp.bfloat16)
+
 
 @pytest.mark.parametrize("name", catalog.ALL)
 def test_everything_displays(name):
@@ -60,3 +62,9 @@ def test_ten_thousand_huge_leaves_stay_short_and_unallocated():
     table = optx.summary(tx, params)
     assert "1.34 TB" in str(table)
     assert max(map(len, (str(table), table._repr_html_(), pretty(tx), tx._repr_html_()))) < 3000
+
+
+def test_the_summary_says_how_each_leaf_is_rounded():
+    tx = optx.partition({"a": optx.sgd(0.1), "b": optx.kahan(optx.sgd(0.1))}, {"a": "a", "b": "b"})
+    text = str(optx.summary(tx, {"a": ONES, "b": ONES}))
+    assert "at random 1 leaf (4,096): a" in text and "compensation 1 leaf (4,096): b" in text

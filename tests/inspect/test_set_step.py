@@ -6,12 +6,21 @@ import pytest
 from flax import nnx
 
 import optx
-from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, train, types
+from tests.helpers import (
+    after_steps,
+    assert_close,
+    assert_same_bits,
+    gradients,
+    random_tree,
+    train,
+    types,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 RAMP = optx.linear_schedule(0.0, 1.0, 100)
 ONE = jnp.ones(())
+ONES = jnp.ones(2)
 
 
 def rates_used(tx, state, params=ONE):
@@ -84,3 +93,30 @@ def test_a_stacked_state_and_a_boxed_one():
 def test_what_it_refuses(tx, arguments, message):
     with pytest.raises(ValueError, match=message):
         optx.set_step(tx.init(ONE), *arguments)
+
+
+def test_set_step_moves_the_schedule_of_multi_steps():
+    tx = optx.chain(optax.MultiSteps(optax.sgd(1.0), lambda step: jnp.where(step < 10, 4, 1)))
+    assert (tx.step(ONES, ONES, optx.set_step(tx.init(ONES), 10))[0] == 0).all()
+
+
+def test_set_step_refuses_one_of_several_injected_links():
+    def make(rate):
+        return optx.chain(optx.clip(1.0), optx.sgd(rate))
+
+    state = optx.inject_hyperparams(make)(optx.linear_schedule(1, 0, 9)).init(ONES)
+    with pytest.raises(ValueError, match="name='inject_hyperparams'"):
+        optx.set_step(state, 5, "sgd")
+
+
+@pytest.mark.parametrize("is_injected", [False, True])
+def test_a_running_average_moves_only_if_it_is_named(is_injected):
+    ema = optx.inject_hyperparams(optx.ema) if is_injected else optx.ema
+    tx = optx.chain(optx.sgd(1.0), ema(optx.power_decay(0.1)))
+    params, state = after_steps(tx, ONES, ONES, 50)
+
+    def average(state):
+        return optx.eval_params(after_steps(tx, params, ONES, 1, state=state)[1], params)
+
+    np.testing.assert_array_equal(average(optx.set_step(state, 0)), average(state))
+    np.testing.assert_array_equal(average(optx.set_step(state, 0, "ema")), params - 1)

@@ -10,6 +10,8 @@ from optx._rules import newton_schulz
 from tests.helpers import assert_close, gradients, random_tree, train
 from tests.rules.references import through_svd
 
+ONE = jnp.ones(2)
+
 
 def with_spectrum(values, shape):
     rng = np.random.default_rng(0)
@@ -210,3 +212,12 @@ def test_metrics_reports_an_injected_rate_of_the_leaves_that_adamw_trains():
     new, state = train(tx, params, 2 * [jnp.ones(2)])
     assert optx.metrics(state)["inject_hyperparams/adam_learning_rate"] == 0.375
     assert_close(new, train(optx.muon(0.02, adam_learning_rate=rate), params, 2 * [jnp.ones(2)])[0])
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_a_pin_scales_both_rates_of_muon(share):
+    tx, params = optx.muon(0.02, adam_learning_rate=0.001), [jnp.eye(2), ONE]
+    whole = tx.update(params, tx.init(params), params)[0]
+    pinned = tx.update(params, optx.set_learning_rate(tx.init(params), 0.02 * share), params)[0]
+    for ours, full in zip(pinned, whole):
+        np.testing.assert_allclose(ours, share * full, rtol=1e-6)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import assert_close, gradients, random_tree, train
+from tests.helpers import after_steps, assert_close, gradients, random_tree, train
 from tests.rules.references import through_svd
 
 KEY = jax.random.key(0)
@@ -170,3 +170,12 @@ def test_axes_that_do_not_fit_are_refused(arguments, message):
 def test_a_neuron_decay_that_would_do_nothing_is_refused():
     with pytest.raises(ValueError, match="normalize_neurons=True"):
         optx.muon(0.1, neuron_decay=0.9)
+
+
+@pytest.mark.parametrize("through", ["step", "update"])
+def test_muon_reads_an_equinox_weight_with_its_outputs_first(through):
+    layer = eqx.nn.Linear(2, 8, use_bias=False, key=jax.random.key(0))
+    ours = after_steps(optx.muon(0.1), layer, layer, 1, through)[0].weight
+    np.testing.assert_allclose(
+        ours.T, after_steps(optx.muon(0.1), *[layer.weight.T] * 2, 1)[0], atol=1e-5
+    )

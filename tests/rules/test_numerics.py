@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.helpers import assert_close, train
+from tests.helpers import after_steps, assert_close, train
 
 
 def test_float16_gradients_neither_underflow_nor_overflow():
@@ -83,3 +83,20 @@ def test_a_float16_first_moment_out_of_range_makes_steps_no_larger():
     assert_close(moves[0], np.ones_like(grads), 1e-4)
     assert_close(moves[:, 2], np.ones((100, 256)), 0.01)
     assert moves.min() > 0.05 and moves.max() < 1.01
+
+
+@pytest.mark.parametrize("make", [optx.adam, optx.rmsprop, optx.adagrad, optx.adafactor])
+def test_a_huge_gradient_acts_as_under_a_guard_and_a_nan_still_shows(make):
+    tx, params = make(0.1), jnp.ones(2)
+    plain, state = after_steps(tx, params, jnp.array([1e21, 1.0]), 1)
+    guarded, _ = after_steps(optx.skip_nonfinite(tx), params, jnp.array([1e21, 1.0]), 1)
+    np.testing.assert_allclose(plain, guarded)
+    assert plain[0] < 1 and all(np.isfinite(x).all() for x in jax.tree.leaves(state))
+    assert np.isnan(after_steps(tx, params, jnp.array([jnp.nan, 1.0]), 1)[0][0])
+
+
+@pytest.mark.parametrize("rule", [optx.rmsprop, optx.adadelta, optx.adafactor, optx.adabelief])
+def test_an_infinite_gradient_shows_in_the_update(rule):
+    tx, params = rule(0.1), jnp.ones(2)
+    new, _ = tx.step(jnp.array([jnp.inf, 1e21]), params, tx.init(params))
+    assert jnp.isnan(new[0]) and jnp.isfinite(new[1])

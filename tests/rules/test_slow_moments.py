@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import optx
+from tests.helpers import after_steps
 
 RULES = {
     "ademamix": lambda **options: optx.ademamix(1e-3, **options),
@@ -25,3 +27,16 @@ def test_elements_that_wake_up_beside_a_large_one_move_as_in_float32(rule, late)
         return float(jax.lax.fori_loop(0, 20_000, step, (start, tx.init(start)))[0][1:].mean())
 
     assert moved(RULES[rule](state_dtype="int8")) == pytest.approx(moved(RULES[rule]()), rel=0.3)
+
+
+def mean(x):
+    return np.asarray(x, np.float64).mean()
+
+
+def test_small_elements_of_an_8_bit_row_keep_their_momentum():
+    def moved(tx):
+        first = jnp.zeros(256).at[0].set(1)
+        params, state = after_steps(tx, jnp.zeros(256), first, 200)
+        return -mean(after_steps(tx, params, jnp.maximum(first, 2e-4), 200, state=state)[0][1:])
+
+    assert moved(optx.adam(1e-3, state_dtype="int8")) == pytest.approx(moved(optx.adam(1e-3)), 0.15)

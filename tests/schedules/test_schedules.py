@@ -212,3 +212,8 @@ def test_a_schedule_of_the_users_own_does_not_overflow_at_the_last_count():
     tx, last = optx.sgd(lambda t: 1 / (t + 1)), jnp.iinfo(jnp.int32).max
     state = {"sgd": tx.init(0.0)["sgd"]._replace(steps=jnp.int32(last))}
     np.testing.assert_allclose(tx.update(1.0, state)[0], -1 / last, 1e-4)
+
+
+def test_a_ramp_of_no_steps_is_at_its_end():
+    assert optx.warmup_constant_schedule(0, 0.1, 0)(0) == optx.linear_schedule(0, 0.1, 0)(0) == 0.1
+    assert optx.polynomial_schedule(0, 1, 2, 0, 2)(jnp.arange(4)).tolist() == [0, 0, 1, 1]

@@ -12,7 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from optx import make_step, scan_layers
-from tests.helpers import DEFAULT_FUSIONS, assert_close, needs_weight, random_tree, stack
+from tests.helpers import (
+    DEFAULT_FUSIONS,
+    assert_close,
+    needs_weight,
+    random_tree,
+    stack,
+)
 from tests.training.models import (
     LAYERS,
     TOKENS,
@@ -337,3 +343,9 @@ def test_mistakes():
         scan_layers(lambda x, w: x, jnp.ones(2), params)
     with pytest.raises(ValueError, match="layers has no arrays"):
         scan_layers(block, jnp.ones(2), [1.0, 2.0])
+
+
+def test_a_whole_step_on_float16_weights_needs_a_loss_scale():
+    tx, params = optx.sgd(0.1), jnp.ones(2, jnp.float16)
+    with pytest.raises(ValueError, match=r"optx\.loss_scale"):
+        optx.make_step(jnp.sum, tx)(params, tx.init(params))

@@ -8,6 +8,8 @@ import optx
 from tests.helpers import VIEWS, assert_close, assert_same_bits, is_finite
 
 WEIGHTED = optx.accumulate(optx.sgd(1.0), 3, weighted=True)
+ONE = jnp.ones(2)
+SGD = optx.sgd(1.0)
 
 
 @jax.jit(static_argnums=0)
@@ -200,3 +202,10 @@ def test_a_bfloat16_sum_is_right_on_average(weighted):
     assert first[1]["accumulate"].total.dtype == jnp.bfloat16
     assert first[0].mean() == pytest.approx(-1.5, abs=0.005)
     assert abs(np.corrcoef(first[0], second[0])[0, 1]) < 0.1  # each window has noise of its own
+
+
+def test_a_sum_is_not_dropped_for_want_of_parameters():
+    tx = optx.accumulate(SGD, 2)
+    _, state = tx.update([ONE, ONE], tx.init([ONE, ONE]))
+    with pytest.raises(ValueError, match="needs the parameters"):
+        tx.update([ONE, None], state)

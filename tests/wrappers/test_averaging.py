@@ -9,6 +9,7 @@ import pytest
 import optx
 from tests.helpers import (
     VIEWS,
+    after_steps,
     assert_close,
     assert_same_bits,
     gradients,
@@ -19,6 +20,9 @@ from tests.helpers import (
 
 GRADS = gradients(14, shapes=(3,))
 START = random_tree(shapes=(3,))
+ONE = jnp.ones(2)
+SGD = optx.sgd(1e-4)
+AVERAGED = optx.chain(SGD, optx.ema(0.999))
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -163,3 +167,25 @@ def test_a_power_average_still_moves_after_a_billion_steps():
 def test_storage_that_cannot_hold_weights_is_refused(link, dtype):
     with pytest.raises(ValueError, match="smallest choice is 'bfloat16'"):
         link(state_dtype=dtype)
+
+
+KEEPERS = {
+    "lookahead": optx.lookahead(SGD),
+    "schedule-free": optx.schedule_free_adamw(1e-4),
+    "ema": AVERAGED,
+    "sparse-ema": optx.chain(SGD, optx.ema(0.9, every=4)),
+    "guarded": optx.skip_nonfinite(optx.chain(SGD, optx.lookahead(), optx.ema())),
+    "accumulate": optx.accumulate(AVERAGED, 2),
+    "offload": optx.offload(AVERAGED),
+    "prodigy": optx.prodigy(),
+}
+
+
+@pytest.mark.parametrize("through", ["step", "update"])
+@pytest.mark.parametrize("name", KEEPERS)
+def test_the_first_step_takes_the_parameters_that_it_is_given(name, through):
+    tx = KEEPERS[name]
+    params, state = after_steps(tx, ONE, ONE, 5, through, optx.set_step(tx.init(3 * ONE), 100))
+    expected, other = after_steps(tx, ONE, ONE, 5, through, optx.set_step(tx.init(ONE), 100))
+    np.testing.assert_array_equal(params, expected)
+    np.testing.assert_array_equal(optx.eval_params(state, params), optx.eval_params(other, params))

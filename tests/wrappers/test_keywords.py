@@ -5,6 +5,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,6 +16,9 @@ from tests.wrappers import nestings
 from tests.wrappers.windows import run, weighted
 
 NAN = np.nan
+ONE = jnp.ones(2)
+SGD = optx.sgd(1.0)
+PLATEAU = optx.reduce_on_plateau()
 
 
 def assert_empty_calls_leave_no_trace(build, params, grads, through="step"):
@@ -180,3 +184,28 @@ def test_diloco_warns_if_vmap_over_a_mesh_batches_its_counters(axes):
     with warnings.catch_warnings(record=True, action="always") as caught:
         text = jax.jit(step).lower(params, params, state).compile().as_text()
     assert (text.count(" conditional(") > 1, bool(caught)) == (axes is None, axes is not None)
+
+
+@pytest.mark.parametrize(
+    ("tx", "keywords", "hint"),
+    [
+        (optx.accumulate(SGD, 2), {"flsh": True}, "Did you mean flush="),
+        (optx.accumulate(optax.adam(0.1), 2), {"flsh": True}, "Did you mean flush="),
+        (SGD, {"learning_rate": 0.1}, "set_learning_rate"),
+        (SGD, {"temperature": 1.0}, "no link"),
+        (optx.accumulate(SGD, 2), {"weight": 2.0}, "weighted=True"),
+        (optx.accumulate(optax.adam(0.1), 2), {"weight": 2.0}, "weighted=True"),
+        (optx.skip_spikes(optx.chain(SGD, PLATEAU)), {"value": 1.0}, "watch="),
+        (optx.skip_spikes(optax.contrib.reduce_on_plateau()), {"value": 1.0}, "watch="),
+        (optx.accumulate(optx.skip_spikes(SGD), 2), {"value": 1.0}, "watch="),
+    ],
+)
+def test_a_keyword_that_would_be_ignored_or_misread(tx, keywords, hint):
+    with pytest.raises((TypeError, ValueError), match=hint):
+        tx.step(ONE, ONE, tx.init(ONE), **keywords)
+
+
+def test_known_keywords_are_harmless_and_update_takes_any():
+    state = SGD.init(ONE)
+    assert (SGD.step(ONE, ONE, state, value=1.0, weight=2, flush=True, sync=True)[0] == 0).all()
+    assert (SGD.update(ONE, state, ONE, temperature=1.0)[0] == -1).all()

@@ -7,13 +7,23 @@ import optax
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, assert_same_bits, gradients, random_tree, train
+from tests.helpers import (
+    VIEWS,
+    assert_close,
+    assert_same_bits,
+    gradients,
+    random_tree,
+    train,
+)
 
 LORA = {"kernel": (6, 4), "lora_a": (6, 2), "lora_b": (2, 4)}
 FROZEN = optx.by_path({"lora_*": False}, default=True)
 FINE_TUNE = optx.chain(
     optx.freeze(FROZEN), optx.clip_by_global_norm(4.5), optx.adamw(0.1, eps=0.1, weight_decay=0.1)
 )
+ONE = jnp.ones(2)
+SGD = optx.sgd(1e-4)
+CLIP = optx.clip_by_global_norm(1.0)
 
 
 def test_freezing_first_is_torchs_requires_grad_false():
@@ -70,3 +80,39 @@ def test_mistakes():
         optx.named_chain(("a", optx.identity()), ("a", optx.identity()))
     with pytest.raises(TypeError, match="takes pairs"):
         optx.named_chain(optx.identity())
+
+
+@pytest.mark.parametrize("link", [optx.ema(0.9), optx.lookahead()])
+def test_a_leaf_that_is_frozen_after_init_is_refused(link):
+    state = optx.chain(optx.freeze(False), SGD, link).init([ONE, ONE])
+    with pytest.raises(ValueError, match="carry_over"):
+        optx.chain(optx.freeze([True, False]), SGD, link).step([ONE, ONE], [ONE, ONE], state)
+
+
+FREEZERS = {
+    "partition": optx.partition({"on": optx.sgd(1.0), "off": optx.set_to_zero()}, ["on", "off"]),
+    "freeze": optx.chain(optx.freeze([False, True]), optx.sgd(1.0)),
+    "last": optx.chain(optx.sgd(1.0), optx.freeze([False, True])),
+    "masked": optx.chain(optx.sgd(1.0), optx.masked(optx.set_to_zero(), [False, True])),
+    "part": optx.chain(optx.freeze([False, np.array([True])]), optx.sgd(1.0)),
+}
+
+
+@pytest.mark.parametrize("name", FREEZERS)
+@pytest.mark.parametrize(
+    ("around", "frozen"),
+    [
+        (lambda tx: optx.chain(CLIP, tx), 100.0),
+        (lambda tx: optx.chain(optax.clip_by_global_norm(1.0), tx), 100.0),
+        (lambda tx: optx.skip_nonfinite(optx.accumulate(optx.chain(CLIP, tx), 1)), np.nan),
+    ],
+    ids=["clip", "optax", "guard"],
+)
+def test_frozen_leaves_count_in_no_norm_or_guard(name, around, frozen):
+    tx, params, grads = (
+        around(FREEZERS[name]),
+        [jnp.zeros(1)] * 2,
+        [jnp.ones(1), jnp.full(1, frozen)],
+    )
+    assert np.ravel(tx.step(grads, params, tx.init(params))[0]).tolist() == [-1, 0]
+    assert np.ravel(tx.update(grads, tx.init(params), params)[0]).tolist() == [-1, 0]

@@ -6,6 +6,7 @@ import pytest
 import optx
 from tests.helpers import (
     VIEWS,
+    after_steps,
     assert_close,
     assert_same_bits,
     gradients,
@@ -18,6 +19,7 @@ WRAPPERS = [optx.master_weights, optx.kahan, optx.stochastic_rounding]
 views = pytest.mark.parametrize("view", VIEWS)
 wrappers = pytest.mark.parametrize("wrap", WRAPPERS)
 dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+ONE = jnp.ones(2)
 
 
 def mean(x):
@@ -128,3 +130,25 @@ def test_nan_and_infinity_stay_as_they_are(wrap, view, dtype):
     np.testing.assert_array_equal(
         np.asarray(params, float), [np.nan, np.inf, -np.inf, np.inf, np.nan]
     )
+
+
+@pytest.mark.parametrize("through", ["step", "update"])
+def test_master_weights_follow_an_edit_of_one_last_digit(through):
+    tx, params = optx.master_weights(optx.sgd(1e-6)), jnp.ones((), jnp.bfloat16)
+    state = tx.init(params)
+    for _ in range(20):
+        params += 2**-7
+        if through == "step":
+            params, state = tx.step(1.0, params, state)
+        else:
+            updates, state = tx.update(1.0, state, params)
+            params = optx.apply_updates(params, updates)
+    assert params == 1 + 20 * 2**-7
+
+
+@pytest.mark.parametrize("through", ["step", "update"])
+def test_kahan_forgets_what_it_owed_to_a_weight_that_was_replaced(through):
+    tx, params = optx.kahan(optx.sgd(0.01)), jnp.full(2, 100, jnp.bfloat16)
+    _, state = after_steps(tx, params, ONE, 20, through)
+    params, _ = after_steps(tx, 0 * params, ONE, 1, through, state)
+    np.testing.assert_allclose(params.astype(float), -0.01, rtol=0.01)

@@ -5,7 +5,15 @@ import optax
 import pytest
 
 import optx
-from tests.helpers import VIEWS, assert_close, assert_same_bits, gradients, random_tree, train
+from tests.helpers import (
+    VIEWS,
+    after_steps,
+    assert_close,
+    assert_same_bits,
+    gradients,
+    random_tree,
+    train,
+)
 
 POSITIVE = optx.project(optax.projections.projection_non_negative)
 SGD = optx.sgd(0.125)
@@ -132,3 +140,11 @@ def test_a_bound_holds_whatever_follows(follower, view, dtype):
         params, state = step(tx, np.float32(rng.normal(size=512)), params, state)
         assert (clip(params) == params).all()
     assert params.min() < 0.02 and params.max() > 1.2
+
+
+@pytest.mark.parametrize("through", ["step", "update"])
+def test_a_sync_ends_in_a_set_that_is_not_convex(through):
+    sphere = optx.project(lambda p: p / jnp.linalg.norm(p))
+    tx = optx.chain(optx.sgd(1.0), sphere, optx.lookahead(sync_period=2))
+    params, _ = after_steps(tx, jnp.array([1.0, 0]), jnp.array([0, 5.0]), 2, through)
+    assert jnp.linalg.norm(params) == pytest.approx(1, abs=1e-6)

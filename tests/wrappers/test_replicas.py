@@ -12,8 +12,10 @@ from jax.sharding import PartitionSpec as P
 import optx
 from tests.helpers import (
     VIEWS,
+    after_steps,
     assert_close,
     assert_same_bits,
+    on_devices,
     random_tree,
     stack,
     through_step,
@@ -26,6 +28,7 @@ GRADS = np.random.default_rng(1).standard_normal((REPLICAS, STEPS, 5), np.float3
 # One replica's gradient fails between two syncs, and another's on the step of a sync.
 SPOILT = GRADS.copy()
 SPOILT[1, 1, 0], SPOILT[2, 5, 3] = np.nan, np.inf
+CLIP = optx.clip_by_global_norm(1.0)
 
 
 def diloco(inner=None, **keywords):
@@ -207,3 +210,11 @@ def test_the_compiled_step_communicates_only_in_a_branch(spread, view):
     apart = compiled(None)
     assert COLLECTIVE.search(apart) and collectives_outside_branches(apart) == 0
     assert collectives_outside_branches(compiled("replica")) == 1  # a guard that votes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_replicas_are_whole_and_agree_after_a_sync_wherever_they_started(dtype):
+    tx = optx.lookahead(optx.chain(CLIP, optx.lamb(0.1)), 2, 0.7, momentum=0.9, axis_name="x")
+    start = jnp.arange(1.0, 9, dtype=dtype)
+    params = on_devices(lambda p: after_steps(tx, p, p, 2)[0], start).reshape(4, 2)
+    assert (params == params[0]).all() and (params[0] < jnp.array([4, 5])).all()

@@ -11,6 +11,8 @@ from tests.helpers import VIEWS, assert_close
 from tests.wrappers.windows import run, weighted
 
 FLUSH_LAST = [False, False, True]
+ONE = jnp.ones(2)
+SGD = optx.sgd(1.0)
 
 
 @pytest.mark.parametrize("through", ["step", "update"])
@@ -65,3 +67,11 @@ def test_an_injected_bound_does_not_leak_from_a_window():
 
     tx, params = optx.kahan(optx.accumulate(optx.inject_hyperparams(make)(0.5), 1)), jnp.bfloat16(1)
     assert jax.jit(tx.step)(2 * params, params, tx.init(params))[0] == 0.5
+
+
+def test_an_average_after_a_window_must_decay_once_a_step():
+    window = optx.accumulate(optx.accumulate(SGD, 4), 2)
+    for every in (1, 4):
+        with pytest.raises(ValueError, match="every=8"):
+            optx.chain(window, optx.ema(0.9, every=every))
+    assert "ema" in optx.chain(window, optx.ema(0.9, every=16)).init(ONE)

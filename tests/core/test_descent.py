@@ -1,0 +1,62 @@
+"""A step goes down the loss, and a chain that would climb it is refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optx
+
+PAIR = [jnp.ones(2), jnp.ones(2)]
+ADAM = optx.adam(0.1)
+
+
+def test_a_complex_loss_falls():
+    def loss(z):
+        return jnp.sum(abs(z) ** 2)
+
+    tx, z = optx.sgd(0.25), jnp.array([1 + 1j])
+    state, grad = tx.init(z), jax.grad(loss)(z)
+    with pytest.raises(TypeError, match="conjugate=True"):
+        tx.step(grad, z, state)
+    for new in (
+        tx.step(grad, z, state, conjugate=True)[0],
+        tx.step(grad.conj(), z, state, conjugate=False)[0],
+        optx.make_step(loss, tx)(z, state)[0],
+        z + tx.update(grad.conj(), state)[0],
+    ):
+        np.testing.assert_allclose(new, z / 2)
+
+
+@pytest.mark.parametrize(
+    ("tx", "hint"),
+    [
+        (optx.adadelta(), "learning_rate=None"),
+        (optx.chain(optx.adamw(None), optx.scale(0.1), optx.ema()), "learning_rate=None"),
+        (optx.chain(optx.adamw(None), optx.masked(optx.scale(-0.1), [True, False])), "'1'"),
+        (optx.chain(optx.scale_by_adam(), optx.scale(0.1)), "negative"),
+        (optx.masked(ADAM, [True, False]), "freeze"),
+        (optx.chain(optx.clip(1.0), optx.masked(optax.adam(0.1), [True, False])), "freeze"),
+        (optx.chain(ADAM, optx.scale_by_learning_rate(0.1)), "twice"),
+        (optx.chain(ADAM, optx.add_decayed_weights(0.1)), "grow"),
+    ],
+)
+def test_a_step_uphill_is_refused(tx, hint):
+    with pytest.raises(ValueError, match=hint):
+        tx.step(PAIR, PAIR, tx.init(PAIR))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optx.chain(optx.adamw(None), optx.scale(-0.1)),
+        optx.chain(optx.adadelta(), optax.scale(-1.0)),
+        optx.chain(optx.masked(ADAM, [True, False]), optx.masked(optx.sgd(0.1), [False, True])),
+        optx.chain(optx.freeze([False, True]), optx.masked(ADAM, [True, False])),
+        optx.chain(optx.masked(ADAM, [True, False]), optx.masked(optx.set_to_zero(), [0, 1])),
+    ],
+)
+def test_a_later_link_may_supply_the_rate(tx):
+    params, _ = tx.step(PAIR, PAIR, tx.init(PAIR))
+    assert (params[0] < 1).all() and (params[1] <= 1).all()
