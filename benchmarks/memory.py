@@ -14,7 +14,7 @@ import optax
 import torch
 
 import optx
-from benchmarks import flax_model, layers
+from benchmarks.shared import flax_model, layers
 from optx._check.timing import sample
 
 ROWS, WIDTH = 1024, 64

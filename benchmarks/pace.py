@@ -1,5 +1,6 @@
 """Times a whole training step of the race's finalists, and turns their steps into seconds."""
 
+import argparse
 import functools
 import json
 import time
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks import transformer
-from benchmarks.entrants import BASELINE, ENTRANTS, RESULTS, adamw, clipped
+from benchmarks.shared import transformer
+from benchmarks.shared.entrants import BASELINE, ENTRANTS, RESULTS, adamw, clipped
 
 OPTAX = "Optax AdamW"  # timed only: its losses are those of the baseline, up to rounding
 ROUNDS, LENGTH = 20, 10  # a round is long enough to hold one sync, or one change of basis
@@ -46,6 +47,7 @@ def seconds_per_step(field, corpus):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     race = json.loads(RESULTS.read_text())
     settings = {name: entrant["settings"] for name, entrant in race["entrants"].items()}
     finalists = {text: result["finalists"] for text, result in race["texts"].items()}

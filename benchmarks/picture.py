@@ -3,6 +3,7 @@
 After changing one of those tables, run `python -m benchmarks.picture`.
 """
 
+import argparse
 import itertools
 import pathlib
 
@@ -59,6 +60,7 @@ def draw(ax, title, source, groups):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     plt.rcParams["font.size"] = 11
     figure, (memory, gpu, cpu) = plt.subplots(1, 3, figsize=(12, 4.8), layout="constrained")
     recipe = "Guard, clip, AdamW, lookahead, EMA"

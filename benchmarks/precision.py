@@ -8,8 +8,8 @@ import numpy as np
 import optax
 
 import optx
-from benchmarks import transformer
-from benchmarks.journal import Journal
+from benchmarks.shared import transformer
+from benchmarks.shared.journal import Journal
 
 SEEDS = (1, 2, 3)
 

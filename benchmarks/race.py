@@ -18,9 +18,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import optx
-from benchmarks import transformer
-from benchmarks.entrants import BASELINE, ENTRANTS, LADDERS, RESULTS, clipped
-from benchmarks.journal import Journal
+from benchmarks.shared import transformer
+from benchmarks.shared.entrants import BASELINE, ENTRANTS, LADDERS, RESULTS, clipped
+from benchmarks.shared.journal import Journal
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 TUNING_TENTHS = 6  # of the baseline's steps: the length at which its rivals are tuned

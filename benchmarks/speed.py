@@ -20,9 +20,9 @@ import torch
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optx
-from benchmarks import smooth, transformer, trees
-from benchmarks.peers import Torch, entrants
-from benchmarks.recipes import Jax, OptaxRecipe, adamw, clipped, recipe, schedule
+from benchmarks.shared import smooth, transformer, trees
+from benchmarks.shared.peers import Torch, entrants
+from benchmarks.shared.recipes import Jax, OptaxRecipe, adamw, clipped, recipe, schedule
 from optx._check.timing import PASSES, STREAMING_PASSES, sample, streaming
 
 CALLS = 5  # in a sample, so that it holds one sync or one window

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import optax
 
 import optx
-from benchmarks import transformer, trees
 from benchmarks.accelerators.chips import Program, abstract, count_parameters, step_of
 from benchmarks.accelerators.table import Row
-from benchmarks.recipes import OptaxRecipe, adamw, clipped, recipe
+from benchmarks.shared import transformer, trees
+from benchmarks.shared.recipes import OptaxRecipe, adamw, clipped, recipe
 
 NO_SCRATCH = 0.04  # 1% of float32 parameters
 

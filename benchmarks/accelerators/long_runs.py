@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import optx
-from benchmarks import trees
 from benchmarks.accelerators.chips import Program, abstract, devices, step_of
 from benchmarks.accelerators.table import Row
-from benchmarks.recipes import adamw, clipped, recipe
+from benchmarks.shared import trees
+from benchmarks.shared.recipes import adamw, clipped, recipe
 
 
 class HostSharding(NamedSharding):

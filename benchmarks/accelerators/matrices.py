@@ -6,9 +6,9 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import optx
-from benchmarks import trees
 from benchmarks.accelerators.chips import abstract, devices, step_of
 from benchmarks.accelerators.table import Row
+from benchmarks.shared import trees
 
 RATE = 0.02
 LAYERS = 8 * [(2048, 8192), (2048, 2048)]

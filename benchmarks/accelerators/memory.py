@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from benchmarks import flax_model, layers
 from benchmarks.accelerators.chips import Program, count_parameters
 from benchmarks.accelerators.table import Row
+from benchmarks.shared import flax_model, layers
 
 LIMITS = {
     "make_step": dict(zip(layers.SETUPS, (13, 4.6, 6.6))),

@@ -5,7 +5,7 @@ import time
 import jax
 
 from benchmarks.accelerators import hlo
-from benchmarks.layers import peak
+from benchmarks.shared.layers import peak
 
 # Bytes and memory are for each parameter. A count is compared with its limit as it is printed.
 FORMATS = {

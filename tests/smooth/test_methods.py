@@ -7,7 +7,7 @@ import pytest
 import scipy.optimize
 
 import optx
-from benchmarks import problems
+from benchmarks.shared import problems
 from tests.helpers import assert_close
 from tests.smooth.shared import every_method, watched
 

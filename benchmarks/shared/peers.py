@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import optx
-from benchmarks.recipes import EMA_DECAY, SYNC_PERIOD, Jax, schedule
+from benchmarks.shared.recipes import EMA_DECAY, SYNC_PERIOD, Jax, schedule
 
 
 class Torch:

@@ -10,7 +10,7 @@ import scipy.optimize
 import threadpoolctl
 
 import optx
-from benchmarks import problems
+from benchmarks.shared import problems
 
 TOLERANCE, MOST_STEPS = 1e-8, 5000
 

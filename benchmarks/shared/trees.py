@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from benchmarks import transformer
+from benchmarks.shared import transformer
 
 
 def random_arrays(shapes, seed):

@@ -1,6 +1,6 @@
 """A small character-level transformer: the real work that the other benchmarks train.
 
-`python -m benchmarks.transformer [--text FILE]` trains it once and prints the held-out loss.
+`python -m benchmarks.shared.transformer [--text FILE]` trains it once and prints the held-out loss.
 """
 
 import argparse

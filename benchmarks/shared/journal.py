@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.transformer import Corpus
+from benchmarks.shared.transformer import Corpus
 
 
 class Journal:

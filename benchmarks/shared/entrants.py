@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import optx
 
-RESULTS = pathlib.Path(__file__).with_name("race.json")
+RESULTS = pathlib.Path(__file__).parents[1] / "race.json"
 # The values that each setting may take, in order. Tuning moves one rung at a time.
 LADDERS = {
     "rate": (0.0025, 0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056, 0.08),

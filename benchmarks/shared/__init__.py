@@ -1,0 +1,1 @@
+"""The models, problems and optimizer set-ups that the benchmarks in the folder above import."""
