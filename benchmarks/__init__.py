@@ -1,1 +1,5 @@
-"""Measurements. Run each as a module from the repository root, or through make."""
+"""Benchmarks of speed, memory and training quality.
+
+Run each from the repository root, through make or as in `python -m benchmarks.speed`. What they
+import is in `shared/`.
+"""

@@ -1,4 +1,6 @@
-"""Times and peaks of steps that never hold the whole gradient, on the device that JAX finds.
+"""Measures the time and peak memory of training steps that never hold the whole gradient.
+
+It runs on the device that JAX finds.
 
 python -m benchmarks.memory [layers | flax | tracing | rows]
 """

@@ -1,4 +1,7 @@
-"""Times a whole training step of the race's finalists, and turns their steps into seconds."""
+"""Times a training step of the best optimizers that `benchmarks.race` found.
+
+The race counts steps. This reads its `race.json`, and compares the optimizers in seconds.
+"""
 
 import argparse
 import functools
@@ -43,7 +46,7 @@ def seconds_per_step(field, corpus):
                 carries[name] = train_step(*carries[name], batch)
             jax.block_until_ready(carries[name])
             samples[name].append((time.perf_counter() - began) / LENGTH)
-    return {name: np.array(times[1:]) for name, times in samples.items()}  # the first compiles
+    return {name: np.array(times[1:]) for name, times in samples.items()}  # round 0 compiles
 
 
 def main():

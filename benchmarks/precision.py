@@ -1,4 +1,7 @@
-"""Held-out loss and bytes per parameter of each low-precision set-up, over three seeds."""
+"""Trains a small transformer in each low-precision set-up, with three seeds.
+
+It prints the held-out loss and the bytes per parameter of each.
+"""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Which optimizer trains fastest? The steps that it needs for a tuned AdamW's loss.
+"""Finds how many steps each optimizer needs to reach the loss of a tuned AdamW.
 
 Every run has a complete schedule of its own, and only final losses are compared. Settings are
 chosen on the first text, with one seed and one held-out split. Results come from the other split
@@ -23,7 +23,7 @@ from benchmarks.shared.entrants import BASELINE, ENTRANTS, LADDERS, RESULTS, cli
 from benchmarks.shared.journal import Journal
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-TUNING_TENTHS = 6  # of the baseline's steps: the length at which its rivals are tuned
+TUNING_TENTHS = 6  # the others are tuned on runs of this many tenths of the baseline's steps
 SHORTEST_TENTHS = 2
 # The baseline's runs on the second text, and the settings that they try first.
 RETUNING_RUNS, RETUNED = 7, ("rate", "decay", "b2")
@@ -33,7 +33,7 @@ gradient = jax.jit(jax.grad(transformer.loss))
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(5, 6))
 def optimizer_step(make, switches, numbers, steps, grads, params, state):
-    """The numbers are traced, so runs that differ only in them share one compiled step."""
+    """Numeric settings are traced, so runs that differ only in them share one compiled step."""
     return clipped(make(dict(switches) | numbers, steps)).step(grads, params, state)
 
 
@@ -99,7 +99,7 @@ def describe(settings):
 
 
 def search(loss, start, runs):
-    """Coordinate descent: each setting in turn climbs its ladder for as long as the loss falls."""
+    """Coordinate descent: each setting in turn moves along `LADDERS` while the loss falls."""
     best, tried = start, {describe(start): loss(start)}
     while True:
         before = best
@@ -120,7 +120,7 @@ def search(loss, start, runs):
 
 
 def tenths_needed(losses, target):
-    """Where the loss meets the target, on a straight line between two lengths; else infinity."""
+    """The run length at which the loss meets the target, by interpolation; else infinity."""
     reached = [tenths for tenths, loss in losses.items() if loss <= target]
     if not reached or (first := min(reached)) - 1 not in losses:
         return min(reached, default=math.inf)

@@ -25,7 +25,7 @@ from benchmarks.shared.peers import Torch, entrants
 from benchmarks.shared.recipes import Jax, OptaxRecipe, adamw, clipped, recipe, schedule
 from optx._check.timing import PASSES, STREAMING_PASSES, sample, streaming
 
-CALLS = 5  # in a sample, so that it holds one sync or one window
+CALLS = 5  # steps in a timed sample, so that it holds one lookahead sync or one accumulated update
 
 
 def averaged(guarded):
@@ -138,7 +138,7 @@ def core():
 
 
 def with_fused(field, *others):
-    """Those of `field` that are named, and optx's once more through `fused`."""
+    """The entrants of `field` that `others` names, and optx's step under `optx.fused`."""
     tx = optx.fused(field["optx step"].args[0])
     ours = {f"fused {x}": functools.partial(Jax, tx, through=x) for x in ("step", "update")}
     return {name: (ours | field)[name] for name in ("fused step", *others) if name in ours | field}
@@ -155,7 +155,7 @@ def fused():
 
 
 def fused_elsewhere():
-    """Where there is less to gain."""
+    """Times `fused` on the kinds of work where it has less to gain."""
     field = with_fused(WORK["clip + AdamW"][0], "optx step", "Optax")
     updates = without(with_fused(WORK["clip + AdamW"][0], "fused update", "Optax"), "fused step")
     compare("clip + AdamW, through update", updates, *problem(trees.gpt()))
@@ -231,7 +231,7 @@ def precision():
 def shapes():
     guarded, passes = WORK["guarded recipe"]
     compare("ResNet-50, guarded recipe", guarded, *problem(trees.resnet50()), passes)
-    pair = without(guarded, "optx update", "torch")  # so that ten times fits in 24 GiB
+    pair = without(guarded, "optx update", "torch")  # so that the large model fits in 24 GiB
     tenth = problem(trees.gpt())
     compare("GPT x 10, guarded recipe", pair, *problem(trees.gpt_times_ten()), tenth=tenth)
 

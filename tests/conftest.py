@@ -1,3 +1,5 @@
+"""Configures JAX for the tests, and runs those that ask for it on each entry of the catalogue."""
+
 import fnmatch
 import gc
 import os

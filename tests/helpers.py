@@ -1,3 +1,5 @@
+"""What tests in every folder use: random trees, ways to run a transformation, and assertions."""
+
 from collections.abc import Mapping
 
 import jax
@@ -14,7 +16,8 @@ from optx._core.shards import declared_by
 ALIASES = {"GradientTransformationExtraArgs", "OptState", "Params", "Updates"}
 ALIASES |= {"ScalarOrSchedule", "Schedule"}
 SHAPES = {"w": (4, 4), "b": (4,)}
-# For `Lowered.compile`, in a test that inspects fusions: it undoes the one flag that changes them.
+# Options for `Lowered.compile`, in a test that inspects fusions. conftest.py sets a flag that
+# changes how XLA fuses, and these restore the default.
 DEFAULT_FUSIONS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 
 
@@ -59,8 +62,9 @@ def through_update(tx, grads, params, state):
     return optx.apply_updates(params, updates), state
 
 
+# The two ways to take a step. A test that is parametrized by `view` checks both.
 VIEWS = [through_step, through_update]
-# Tests that step the same transformation on the same types share one program through this.
+# Jitted once, so that tests of the same transformation on the same types share a compilation.
 compiled_step = jax.jit(through_step, static_argnums=0)
 
 
@@ -101,7 +105,7 @@ def on_devices(function, *arrays):
 
 
 def started(tx, params):
-    """The state after one step with no gradient, which fixes where an average starts."""
+    """The state after one step on zero gradients, which makes averages start at `params`."""
     return tx.step(jax.tree.map(jnp.zeros_like, params), params, tx.init(params))[1]
 
 

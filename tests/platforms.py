@@ -1,6 +1,6 @@
-"""Runs the program that an accelerator would get on a CPU, with that compiler's liberties.
+"""Runs an accelerator's program on a CPU, and imitates how its compiler changes precision.
 
-There are two. XLA may keep more precision than a program asks for: a value that is cast to a
+It does so in two ways. XLA may keep more precision than asked for: a value that is cast to a
 narrower float and straight back is not rounded at all, though every other reader sees it rounded.
 And a float32 product at the default precision rounds its operands, to TF32 on a GPU and to bfloat16
 on a TPU.

@@ -7,7 +7,7 @@ from benchmarks.accelerators import averages, elementwise, long_runs, matrices, 
 from benchmarks.accelerators.chips import CHIPS
 from benchmarks.accelerators.table import HEADER
 
-# Each has a function for each chip, which yields its rows.
+# Each module has the functions `h100` and `v5e`, which yield its rows for that chip.
 SECTIONS = (elementwise, matrices, long_runs, averages, memory)
 
 

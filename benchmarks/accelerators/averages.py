@@ -1,4 +1,8 @@
-"""DiLoCo's collectives, and the bytes of an average."""
+"""The table's rows for weight averaging.
+
+They count the bytes that an average moves, and the communication between replicas that train apart
+and sync through `lookahead`, as in DiLoCo.
+"""
 
 import jax
 from jax.sharding import Mesh, NamedSharding

@@ -1,4 +1,4 @@
-"""AdamW and what goes around it."""
+"""The table's rows for AdamW, alone and with links such as clipping, guards and averages."""
 
 import jax
 import jax.numpy as jnp

@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
 
 
 def count(hlo, choose=min):
-    """`bytes`, `kernels`, `branches`, `loops` and `collectives`. `max` takes the dearest branch."""
+    """`bytes`, `kernels`, `branches`, `loops` and `collectives`. `max` takes the largest branch."""
     computations, entry = _parse(hlo)
 
     def called(instruction):

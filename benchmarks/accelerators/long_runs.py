@@ -1,4 +1,4 @@
-"""What the controls for a long run add to a step."""
+"""The table's rows for what long training runs add to a step, such as state in host memory."""
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,21 @@ from benchmarks.shared.recipes import adamw, clipped, recipe
 
 
 class HostSharding(NamedSharding):
-    """A GPU that is only described lists no memories, so `NamedSharding` would drop the kind."""
+    """Places an array in host memory.
+
+    A GPU that is compiled for but absent lists no kinds of memory, so a plain `NamedSharding` would
+    drop `memory_kind`.
+    """
 
     memory_kind = "pinned_host"
     __eq__, __hash__ = object.__eq__, object.__hash__  # or JAX's caches take it for the device's
 
 
 class HostProgram(Program):
-    """For the same reason JAX cannot check `out_shardings`. The results' types place them."""
+    """A program with results in host memory, which their types place there.
+
+    It passes no `out_shardings`, which JAX cannot check against an absent GPU's memories.
+    """
 
     def compile(self, chip):
         return jax.jit(self.function, donate_argnums=1).lower(self.inputs, self.carry).compile()

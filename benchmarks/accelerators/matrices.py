@@ -1,4 +1,4 @@
-"""Muon and SOAP, on one device and on eight."""
+"""The table's rows for Muon and SOAP, on one device and sharded over eight."""
 
 import jax
 import numpy as np

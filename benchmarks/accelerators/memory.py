@@ -1,4 +1,4 @@
-"""The most memory that a whole training step holds, for a stack of layers."""
+"""The table's rows for the peak memory of a whole training step on a stack of layers."""
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ def rows(chip, limits):
             carry = params, jax.eval_shape(tx.init, params)
             limit = {"peak": limits[way][work]} if way in limits else {}
             program = Program(step, x, carry, count_parameters(params))
-            # A kernel that reads one layer would be counted as reading the whole stack.
+            # No bytes are shown: a kernel that reads one layer would count as reading them all.
             yield Row(chip, f"24 layers, {work}", way, program, blank=["bytes"], **limit)
     x, params = jax.eval_shape(flax_model.tokens), jax.eval_shape(flax_model.init)
     for work, optimizers in layers.FLAX_SETUPS.items():

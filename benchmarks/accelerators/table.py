@@ -1,4 +1,4 @@
-"""A row of counts, and the limits that it is held to."""
+"""Prints a row of the table for one compiled program, and checks its counts against limits."""
 
 import time
 
@@ -22,7 +22,7 @@ HEADER += "|---" * (len(FORMATS) + 4) + "|"
 
 
 class Row:
-    """`limits` gives the most that each count may be. With `choose=max`, branches are taken."""
+    """`limits` gives the most that each count may be. `choose=max` counts costly branches."""
 
     def __init__(self, chip, work, library, program, choose=min, blank=(), **limits):
         self.chip, self.work, self.library = chip, work, library

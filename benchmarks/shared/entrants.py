@@ -1,4 +1,4 @@
-"""The optimizers in the race, and the settings over which each is tuned."""
+"""The optimizers that `benchmarks.race` compares, and the settings over which each is tuned."""
 
 import pathlib
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optx
 
 RESULTS = pathlib.Path(__file__).parents[1] / "race.json"
-# The values that each setting may take, in order. Tuning moves one rung at a time.
+# The values that each setting may take, in order. Tuning moves one place at a time.
 LADDERS = {
     "rate": (0.0025, 0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056, 0.08),
     "decay": (0.0, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8),
@@ -100,7 +100,7 @@ class Entrant(NamedTuple):
 BASELINE = "AdamW"
 _SNOO = {"slow_momentum": 0.5, "slow_step_size": 0.8, "sync_period": 10}
 ENTRANTS = {
-    # As many runs as the longest line of descent below.
+    # To be fair, it gets as many runs as any entrant below has together with its parents.
     BASELINE: Entrant(
         adamw,
         30,

@@ -1,4 +1,4 @@
-"""A Flax transformer as people write it, with `nn.scan`, `nn.remat` and dropout."""
+"""A typical Flax transformer, with `nn.scan`, `nn.remat` and dropout, for measuring memory."""
 
 import flax.linen as nn
 import jax

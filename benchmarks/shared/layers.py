@@ -1,4 +1,7 @@
-"""A stack of 24 layers of width 1,024, and whole training steps for it on 256 tokens."""
+"""A model and its training steps in optx and Optax, for measuring memory.
+
+The model is a stack of 24 layers of width 1,024, and a step takes 256 tokens.
+"""
 
 import jax
 import jax.numpy as jnp

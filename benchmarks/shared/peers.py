@@ -1,4 +1,4 @@
-"""The entrants in a timing: optx, Optax and torch, each at its best.
+"""Sets up the same optimizer in optx, Optax and torch, for `benchmarks.speed` to time.
 
 torch uses its fused SGD or AdamW, with the clip folded into it, and `foreach` for the rest.
 """

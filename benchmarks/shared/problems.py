@@ -1,4 +1,6 @@
-"""Smooth problems, each as a loss and a start.
+"""Smooth problems on which `lbfgs` and `ssbroyden` are measured and tested.
+
+Each is a loss and a starting point.
 
 The sums of squares are those of Moré, Garbow and Hillstrom, ACM Transactions on Mathematical
 Software 7 (1981), from their standard starts.

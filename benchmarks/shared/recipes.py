@@ -1,4 +1,8 @@
-"""The same work in optx and in Optax. Steps are jitted, and donate their buffers in order."""
+"""The optimizers that are timed, written once in optx and once in Optax.
+
+The "recipe" is a clip, AdamW, lookahead and an EMA. Steps are jitted, and donate their buffers in
+order.
+"""
 
 import time
 

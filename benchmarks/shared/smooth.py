@@ -1,4 +1,7 @@
-"""`lbfgs` and `ssbroyden` against SciPy's L-BFGS-B and Optax's L-BFGS, in float64."""
+"""Compares `lbfgs` and `ssbroyden` with SciPy's L-BFGS-B and Optax's L-BFGS, in float64.
+
+It is a section of the speed benchmark: `make bench ARGS=smooth`.
+"""
 
 import time
 

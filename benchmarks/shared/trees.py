@@ -1,4 +1,4 @@
-"""The parameter trees that the speed benchmark steps."""
+"""Parameter trees with the shapes of real models, on which optimizer steps are measured."""
 
 import jax
 import numpy as np

@@ -1,4 +1,6 @@
-"""Every public transformation, as a function of one hyperparameter that may be traced.
+"""The catalogue: every public transformation, for the tests that run on all of them.
+
+An entry is a function from one hyperparameter, which may be traced, to a transformation.
 
 Each module has `PUBLIC`, with one entry under each public name, and `VARIANTS`, for options and
 nestings that take another path through the code. An entry is held to the whole contract, and needs

@@ -1,4 +1,4 @@
-"""The transformations of the first release. Saved states and pickles depend on these entries."""
+"""The catalogue's entries for the first release. Saved states and pickles depend on them."""
 
 import jax.numpy as jnp
 

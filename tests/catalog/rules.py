@@ -1,4 +1,4 @@
-"""Rules and their options, beside those in `released.py`."""
+"""The catalogue's entries for rules and their options, beside those in `released.py`."""
 
 import optx
 

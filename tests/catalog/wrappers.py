@@ -1,4 +1,7 @@
-"""Wrappers and their options, beside those in `released.py`. Saved pickles name `within`."""
+"""The catalogue's entries for wrappers and their options, beside those in `released.py`.
+
+Saved pickles name `within`, so it must stay in this module.
+"""
 
 import dataclasses
 

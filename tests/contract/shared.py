@@ -1,4 +1,7 @@
-"""One compiled step for each transformation, which most of the properties drive with their data."""
+"""Runs an entry of the catalogue on a test's own gradients, and records the parameters' path.
+
+All tests share one compiled step for each transformation.
+"""
 
 import jax
 import numpy as np

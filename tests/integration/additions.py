@@ -1,7 +1,7 @@
-"""What the files in `release_0_1_additions/` hold. Commit 143edb7 wrote them with `save`.
+"""Lists what is saved in `release_0_1_additions/`. Commit 143edb7 wrote it with `save`.
 
-None may change. They repeat what `release.py` lists, since a pickle names the module and the fields
-of its class, and both had changed by then.
+No file there may change. They repeat what `release.py` lists, since a pickle names the module and
+the fields of its class, and both had changed by then.
 """
 
 import functools

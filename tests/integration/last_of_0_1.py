@@ -1,4 +1,7 @@
-"""What the files in `release_0_1_last/` hold. Commit 1b78422 wrote them, and none may change."""
+"""Lists what is saved in `release_0_1_last/`, so that tests can rebuild it and compare.
+
+Commit 1b78422 wrote the files with `save`, and none may change.
+"""
 
 import functools
 import pathlib

@@ -1,4 +1,8 @@
-"""What the files in `release_0_1/` hold. Version 0.1 wrote them with `save`; none may change."""
+"""Lists what version 0.1 saved in `release_0_1/`, so that tests can rebuild it and compare.
+
+That version wrote the files with `save`, and none may change. The modules for later releases use
+the helpers here too.
+"""
 
 import functools
 import inspect
@@ -71,7 +75,7 @@ def first_params():
 
 
 def step(tx, grads, params, state):
-    """With every keyword that a saved transformation needs."""
+    """One step of any saved transformation, with the keywords that it needs."""
     if isinstance(tx, optx.masked | optx.scale_by_adam):  # see RETIRED
         return through_update(tx, grads, params, state)
     weight = {"weight": 2.0} if needs_weight(tx) else {}

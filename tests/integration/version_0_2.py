@@ -1,4 +1,7 @@
-"""What the files in `release_0_2/` hold. Commit 576d821 wrote them, and none may change."""
+"""Lists what is saved in `release_0_2/`, so that tests can rebuild it and compare.
+
+Commit 576d821 wrote the files with `save`, and none may change.
+"""
 
 import pathlib
 

@@ -1,3 +1,5 @@
+"""Runs every test in this folder in float64."""
+
 import jax
 import pytest
 

@@ -10,12 +10,13 @@ import optx
 from optx._compile.jaxprs import within
 from tests.helpers import assert_close, contains, random_tree
 
-LAYERS, WIDTH = 3, 18  # under 17 elements a layer, a gradient is kept whole for nothing
+# The layers are wide enough to matter: under 17 elements each, a gradient is simply kept whole.
+LAYERS, WIDTH = 3, 18
 TOKENS = np.array([[1, 4, 4], [0, 2, 6], [5, 5, 3], [6, 1, 0]], np.int32)
 
 
 def small(dtype=np.float32, layers=LAYERS, width=WIDTH):
-    """The catalogue's masks and groups know `w` and `b`, which are the stack here."""
+    """A stack of layers, with the leaves `w` and `b` that the catalogue's masks and groups name."""
     return random_tree(1, dtype, {"w": (layers, width, width), "b": (layers, width)})
 
 
@@ -67,7 +68,7 @@ def run(step, params, state, batches, **extra):
 
 
 def assert_ordinary(loss, tx, params, batches, has_aux=False, tolerance=2e-5, **extra):
-    """Returns the warnings that `make_step` gave."""
+    """Asserts that `make_step` matches `ordinary_step`, and returns the warnings that it gave."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         step = optx.make_step(loss, tx, has_aux=has_aux)
