@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.arithmetic import decayed, safe_divide, sqrt, square, update_moment
-from optx._arrays.backends.dispatch import eigenvectors, q_factor
 from optx._arrays.branching import branch
 from optx._arrays.slots import Slots
 from optx._config.arguments import (
@@ -141,7 +140,9 @@ class soap(Rule):
         _, exponent = jnp.frexp(jnp.max(gram.diagonal().real))
         gram *= jnp.ldexp(jnp.ones((), gram.real.dtype), jnp.clip(-exponent, -126, 126))
         new = branch(
-            h.t == 1, lambda: eigenvectors(gram)[:, ::-1], lambda: q_factor(_product(gram, basis))
+            h.t == 1,
+            lambda: jnp.linalg.eigh(gram)[1][:, ::-1],
+            lambda: jnp.linalg.qr(_product(gram, basis))[0],
         )
         # JAX reports a factorisation that did not converge as NaN.
         return jnp.where(jnp.isfinite(new).all(), new, basis)

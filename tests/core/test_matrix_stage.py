@@ -11,7 +11,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optx
-from optx._arrays.backends import tpu
 from optx._matrix.spread import Spread
 from tests.helpers import apart, assert_close, random_tree
 
@@ -153,15 +152,8 @@ def test_no_more_devices_are_used_than_help(count, axes):
     assert Spread.of(count, mesh).axes == axes
 
 
-@pytest.mark.parametrize(
-    ("size", "rank", "dtype"), [(2, 2, np.float32), (7, 7, np.complex64), (40, 3, np.float32)]
-)
-def test_the_factorisations_for_a_tpu(size, rank, dtype):
-    g = np.array(random_tree(0, dtype, (size, rank)))
-    gram = g @ g.conj().T / np.linalg.norm(g) ** 2
-    both = jax.jit(lambda x: (tpu.jacobi_eigenvectors(x), tpu.q_factor_by_panels(x, 3)))
-    v, q = jax.device_get(both(gram))
-    for basis in (v, q):
-        assert_close(basis.conj().T @ basis, np.eye(size), 0, 1e-5)
-    assert_close(v.conj().T @ gram @ v, np.diag(np.linalg.eigvalsh(gram)), 0, 1e-5)
-    assert_close(np.tril(q.conj().T @ gram, -1), np.zeros((size, size)), 0, 1e-5)
+def test_soap_exports_for_every_platform_at_once():
+    """The long side is over 256, where JAX changes its method for a TPU's eigenvectors."""
+    tx, params = optx.soap(0.1), jax.ShapeDtypeStruct((300, 8), jnp.float32)
+    export = jax.export.export(jax.jit(tx.step), platforms=("cpu", "cuda", "tpu"))
+    assert export(params, params, jax.eval_shape(tx.init, params)).platforms[-1] == "tpu"

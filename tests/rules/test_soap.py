@@ -112,18 +112,18 @@ def test_int8_state_leaves_no_weight_far_off():
     assert np.abs(w - truth).max() < 0.01
 
 
-@pytest.mark.parametrize("name", ["eigenvectors", "q_factor"])
+@pytest.mark.parametrize("name", ["eigh", "qr"])
 def test_a_factorisation_that_fails_leaves_the_old_basis(name, monkeypatch):
     class failing(optx.soap):  # a class of its own, so that no trace of the real one is reused
         pass
 
-    monkeypatch.setattr(f"optx._rules.soap.{name}", lambda x: x * jnp.nan)
+    monkeypatch.setattr(jnp.linalg, name, lambda x: (x * jnp.nan, x * jnp.nan))
     tx = optx.skip_nonfinite(failing(RATE, precondition_frequency=1))
     start, grads = random_tree(shapes=SHAPE), gradients(2, shapes=SHAPE)
-    params, state = train(tx, start, grads[: 1 + (name == "q_factor")])
+    params, state = train(tx, start, grads[: 1 + (name == "qr")])
     basis = state["skip_nonfinite"].inner["failing"].basis_1
     assert is_finite((params, state))
-    if name == "eigenvectors":
+    if name == "eigh":
         assert_close(basis, np.eye(4))
     else:  # still the first gradient's singular vectors
         assert_close(abs(np.linalg.svd(grads[0])[2] @ basis), np.eye(4), atol=1e-4)

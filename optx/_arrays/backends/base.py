@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -56,14 +55,6 @@ def split_key(key: Array, count: int) -> list[Array]:
     return [key + offset for offset in lax.optimization_barrier(list(offsets))]
 
 
-def eigenvectors(matrix: Array) -> Array:
-    return jnp.linalg.eigh(matrix)[1]
-
-
-def q_factor(matrix: Array) -> Array:
-    return jnp.linalg.qr(matrix)[0]
-
-
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """One kind of hardware's way to do each job. All give the same result, up to rounding."""
@@ -97,7 +88,3 @@ class Backend:
     stacks_large_leaves: bool = True
     # The most elements that one device gets in a stack of matrices, unless one matrix has more.
     stack_size: int = 3 * 2**23
-    # The eigenvectors of a Hermitian matrix, as columns, from the smallest eigenvalue up.
-    eigenvectors: Callable[[Array], Array] = eigenvectors
-    # The Q of a square matrix's QR factorisation.
-    q_factor: Callable[[Array], Array] = q_factor

@@ -95,14 +95,6 @@ def spread_scalar(x: Array, leaves: Leaves) -> Leaves:
     return [shared if small else x for small in is_small]
 
 
-def eigenvectors(matrix: Array) -> Array:
-    return dispatch(lambda backend: backend.eigenvectors, matrix)
-
-
-def q_factor(matrix: Array) -> Array:
-    return dispatch(lambda backend: backend.q_factor, matrix)
-
-
 def before_writing(read: Callable[[], T]) -> T:
     """`read()`, finished before any of the arrays that it reads is overwritten with its results.
 
