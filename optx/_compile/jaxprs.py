@@ -1,15 +1,18 @@
 """Tracing a function into one flat list of operations, and running such a list."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
+from jax.experimental import io_callback
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters import ad
@@ -240,14 +243,42 @@ def link_of(eqn: JaxprEqn) -> str | None:
 
 
 def is_pure(eqn: JaxprEqn) -> bool:
-    """Whether it may run twice or not at all. JAX counts a collective as an effect."""
-    return all(type(effect).__name__ == "NamedAxisEffect" for effect in eqn.effects)
+    """Whether an operation may safely run twice, or not at all.
+
+    JAX records the use of a named axis as an effect, but a collective is pure in this sense.
+    """
+    return all(isinstance(effect, _named_axis_effects()) for effect in eqn.effects)
 
 
-def has_side_effects(jaxpr: ClosedJaxpr | JaxprEqn) -> bool:
-    """Whether it has an `io_callback` or a mutable array, which must run just as it was written."""
-    kinds = (type(effect).__name__ for effect in jaxpr.effects)
-    return any(re.search("IO|Read|Write|Accum|MutableArray", kind) for kind in kinds)
+def has_side_effects(jaxpr: ClosedJaxpr) -> bool:
+    """Whether it has an `io_callback` or a mutable array, and so must run exactly as written."""
+    return any(isinstance(effect, _side_effects()) for effect in jaxpr.effects)
+
+
+@functools.cache
+def _named_axis_effects() -> tuple[type, ...]:
+    return _effect_types(lambda x: lax.axis_index("i"))
+
+
+@functools.cache
+def _side_effects() -> tuple[type, ...]:
+    def example(x: Array) -> None:
+        io_callback(print, None, x)
+        io_callback(print, None, x, ordered=True)
+        ref = jax.new_ref(x)
+        ref[...] = ref[...]
+        jax.ref.addupdate(ref, ..., x)
+
+    return _effect_types(example)
+
+
+def _effect_types(example: Callable[[Array], object]) -> tuple[type, ...]:
+    """The classes of an example's effects, which JAX 0.10.2 and 0.11.2 do not export."""
+    # The caller may be inside `shard_map` or `ensure_compile_time_eval`, either of which would
+    # change how the example is traced. JAX keeps such contexts by thread, so a new one has none.
+    with ThreadPoolExecutor(1) as thread:
+        traced = thread.submit(jax.make_jaxpr(example, axis_env=[("i", 1)]), 0.0).result()
+    return tuple({type(effect) for eqn in traced.eqns for effect in eqn.effects})
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
