@@ -19,8 +19,7 @@ from optx._compile.jaxprs import (
     name_of,
     without,
 )
-from optx._compile.schedule import Scheduler
-from optx._compile.stages import LeafFunction, split
+from optx._compile.stages import LeafFunction, Scheduler, split
 from optx._config.arguments import Tree
 
 T = TypeVar("T")

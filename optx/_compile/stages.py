@@ -1,23 +1,32 @@
-"""Splits a flat program into work for the whole tree, and one function for each leaf.
+"""Regroups a traced step by leaf, for `offload` and `fused`.
+
+A step is traced link by link, so the operations on one parameter are scattered through it.
+`offload` wants to finish one parameter before it fetches the next, and `fused` wants one loop for
+each. `split` therefore sorts the operations into one function for each leaf, and a `Scheduler` runs
+those.
 
 Arrays that meet in an operation belong to one leaf. Scalars, and operations on several leaves such
-as a norm, belong to the tree. A new stage starts wherever the tree has to wait for the leaves:
+as a norm, belong to the tree as a whole. A new stage starts wherever the tree has to wait for the
+leaves:
 
     chain(adamw, clip_by_global_norm)
     stage 0     tree: the rate and the bias corrections     each leaf: AdamW
     stage 1     tree: the norm and the clip's factor        each leaf: scale, and add to p
 """
 
+import abc
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, Var
+import jax
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from optx._arrays.scopes import Mark
-from optx._compile.jaxprs import Program, has_axes, job_of, name_of, signature
+from optx._compile.jaxprs import Program, bind, compute, has_axes, job_of, name_of, read, signature
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,3 +138,47 @@ def _stage_numbers(
             limit = stages[i] - wait(source, i)
             latest[source] = min(limit, latest.get(source, limit))
     return stages
+
+
+class Scheduler(abc.ABC):
+    """Runs the stages of one jaxpr in order."""
+
+    def __init__(self) -> None:
+        self._jitted = functools.cache(_jitted)  # leaves that are treated alike share one trace
+
+    @abc.abstractmethod
+    def __call__(self, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
+        """Arranges `jaxpr` in stages, and runs them."""
+
+    @abc.abstractmethod
+    def for_branches(self, cond: JaxprEqn) -> "Scheduler": ...
+
+    @abc.abstractmethod
+    def run_leaves(self, leaves: list[LeafFunction], values: dict[Var, Array]) -> None:
+        """Adds the results of one stage's leaves to `values`."""
+
+    def run(self, program: Program, stages: list[Stage], args: Sequence[Array]) -> list[Array]:
+        values = program.constants | dict(zip(program.inputs, args))
+        for stage in stages:
+            for eqn in stage.tree:
+                results = self.tree_step(eqn, [read(values, x) for x in eqn.invars])
+                values.update(zip(eqn.outvars, results))
+            self.run_leaves(stage.leaves, values)
+        return [read(values, x) for x in program.outputs]
+
+    def tree_step(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        if eqn.primitive.name != "cond" or eqn.params.get("branches_platforms"):
+            return bind(eqn, args)
+        # As operands, replicated arrays would come to vary with the index under `shard_map`.
+        scheduler = self.for_branches(eqn)
+        branches = [functools.partial(scheduler, x, *args[1:]) for x in eqn.params["branches"]]
+        with eqn.ctx.manager:
+            return lax.switch(args[0], branches)
+
+
+def _jitted(leaf: LeafFunction) -> Callable[..., list[Array]]:
+    @jax.jit
+    def step(*inputs: Array) -> list[Array]:
+        return compute(leaf.eqns, dict(zip(leaf.inputs, inputs)), leaf.outputs)
+
+    return step

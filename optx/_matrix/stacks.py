@@ -21,8 +21,7 @@ from optx._arrays.backends.base import Backend
 from optx._arrays.backends.dispatch import dispatch
 from optx._arrays.dtypes import cast
 from optx._arrays.sharding import varying_axes
-from optx._compile.by_devices import if_compiled_for
-from optx._compile.propagation import propagate_backward, propagate_forward
+from optx._compile.meshes import if_compiled_for, propagate_backward, propagate_forward
 from optx._config.arguments import Tree
 from optx._core.rule.hyper import Hyper
 from optx._core.rule.kernels import jit_if_ours

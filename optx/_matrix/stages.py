@@ -11,7 +11,7 @@ from optx._arrays.backends.dispatch import Serializer, dispatch
 from optx._arrays.rounding import fold
 from optx._arrays.sharding import automatically_sharded, is_explicit, is_placed_by_compiler
 from optx._arrays.slots import Stored
-from optx._compile.propagation import placed_like
+from optx._compile.meshes import placed_like
 from optx._core.flow import Flow
 from optx._core.rule.hyper import Hyper, extended
 from optx._core.rule.kernels import Leaf

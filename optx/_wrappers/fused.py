@@ -16,7 +16,7 @@ class NativeLoops(Extension):
     ) -> tuple[Leaves, Tree]:
         if not flow.returns_params or not is_staging():
             return run(flow, state)
-        from optx._compile.native.primitive import natively
+        from optx._compile.native.runner import natively
 
         return natively(lambda: run(flow, state), (flow.params, state))
 

@@ -57,7 +57,7 @@ def costly_cond(condition: Array | bool, then: Callable[[], T], otherwise: Calla
         return select(condition, then, otherwise)
     if any(map(is_on_host, jax.tree.leaves(otherwise()))):
         return branch(condition, then, otherwise)
-    from optx._compile.branches import sharded_branch
+    from optx._compile.meshes import sharded_branch
 
     return sharded_branch(jnp.asarray(condition), then, otherwise)
 

@@ -9,8 +9,9 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from optx._compile.jaxprs import Atom, Traced, has_axes, passed_through
 from optx._compile.native import build
-from optx._compile.native.plan import Call, Plan
-from optx._compile.native.primitive import obstacle
+from optx._compile.native.runner import LoopLayout as Plan
+from optx._compile.native.runner import NativeCall as Call
+from optx._compile.native.runner import obstacle
 from optx._config.arguments import Tree
 from optx._core.boundary import enter
 from optx._core.link import Link

@@ -15,22 +15,30 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.extend.core import JaxprEqn, Var
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from optx._arrays.backends.dispatch import before_writing
 from optx._arrays.indexing import layer_at, with_layer
 from optx._arrays.sharding import in_order
 from optx._compile.cuts import Cuts, Part, Section
-from optx._compile.jaxprs import Program, bind, compute, has_axes, type_of, variables, zeros_for
-from optx._compile.training.graph import View
-from optx._compile.training.loops import SMALL
+from optx._compile.jaxprs import (
+    Program,
+    bind,
+    compute,
+    has_axes,
+    read,
+    type_of,
+    variables,
+    zeros_for,
+)
+from optx._compile.training.gradient import SMALL, Graph, View, scanned_operands, stacked_results
 from optx._config.arguments import Tree
 
 _MOST_PASSES = 3  # each costs most of a training step
 
 
-class Plan:
+class PassSchedule:
     """What each pass through each stack computes. `grads` maps a gradient to its stack."""
 
     def __init__(
@@ -78,23 +86,26 @@ class Pass:
 
     def __init__(
         self,
-        plan: Plan,
+        schedule: PassSchedule,
         group: int,
         number: int,
         values: dict[Var, Array],
         takes: Mapping[Var, Var],
         shared: Mapping[Var, Var],
     ) -> None:
-        cuts, self._values, self.takes, self._inputs = plan.cuts, values, takes, shared
-        self._reductions, self._written = plan.reductions[group, number], plan.writes[group, number]
+        cuts, self._values, self.takes, self._inputs = schedule.cuts, values, takes, shared
+        self._reductions, self._written = (
+            schedule.reductions[group, number],
+            schedule.writes[group, number],
+        )
         self._axes = [cuts.of[var].axis if var in cuts.of else 0 for var in self._written]
         operands = [cuts.part(cuts.operand(eqn)) for eqn in self._reductions]
         self._section = Section(cuts, group, [*zip(self._written, self._axes), *operands])
         own = {(var, 0) for var in takes.values() if var not in values}
         inputs = [part for part in self._section.inputs if part not in own]
-        compute(plan.program.eqns, values, [var for var, _ in inputs])
+        compute(schedule.program.eqns, values, [var for var, _ in inputs])
 
-        olds = [plan.olds.get(var) for var in self._written]
+        olds = [schedule.olds.get(var) for var in self._written]
         self._places = {part: i for i, part in enumerate(zip(olds, self._axes))}
         self._shared = [x for x, axis in inputs if axis is None and has_axes(x)]
         self.start = (
@@ -137,6 +148,34 @@ class Pass:
         arrays, shared = in_order(arrays, [self._values[var] for var in self._shared])
         self._values.update(zip([*self._written, *self._shared], arrays + shared))
         self._values.update(zip((eqn.outvars[0] for eqn in self._reductions), peaks))
+
+
+def run_loop(
+    graph: Graph, eqn: JaxprEqn, values: dict[Var, Array], visitor: Pass | None = None
+) -> tuple[dict[Var, Array], Tree]:
+    """A scan's results, and what `visitor` holds. It casts or transposes only a layer at a time."""
+    body, views = eqn.params["jaxpr"], [*map(graph.view, variables(scanned_operands(eqn)))]
+    end, count = len(eqn.invars) - len(views), len(eqn.outvars) - len(stacked_results(eqn))
+    operands = [read(values, x) for x in eqn.invars[:end]]
+    kept = [x for x in eqn.outvars[count:] if not visitor or x not in visitor.takes]
+
+    def turn(carried: Tree, index: Array) -> Tree:
+        (carry, held), layers = carried, []
+        for view in views:
+            source = visitor.overwritten(held, view) if visitor else None
+            layers.append(view.layer(values[view.source] if source is None else source, index))
+        results = jaxpr_as_fun(body)(*operands[: end - count], *carry, *layers)
+        outputs = dict(zip(eqn.outvars[count:], results[count:]))
+        rest = results[:count], [outputs[var] for var in kept]
+        if visitor:
+            held, rest = visitor.visit(held, index, {x: outputs[x] for x in visitor.takes}, rest)
+        return (rest[0], held), rest[1]
+
+    start = operands[end - count :], visitor.start if visitor else None
+    indices = jnp.arange(eqn.params["length"], dtype=jnp.int32)
+    manner = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    (carry, held), outputs = lax.scan(turn, start, indices, **manner)
+    return dict(zip([*eqn.outvars[:count], *kept], [*carry, *outputs])), held
 
 
 def _is_small(var: Var, axis: int) -> bool:

@@ -1,7 +1,9 @@
 """A traced gradient and the optimizer's step, one after the other or layer by layer."""
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -23,15 +25,13 @@ from optx._compile.jaxprs import (
     type_of,
     within,
 )
-from optx._compile.training.gradient import Gradient
-from optx._compile.training.loops import (
+from optx._compile.training.gradient import (
+    Gradient,
     layer_axis,
     reads_layers,
-    run_loop,
-    warn_of_whole_gradients,
     why_whole,
 )
-from optx._compile.training.passes import Pass, Plan
+from optx._compile.training.passes import Pass, PassSchedule, run_loop
 from optx._compile.training.peaks import with_early_peaks
 from optx._config.arguments import Tree, is_staging, is_traced
 
@@ -74,7 +74,7 @@ class WholeStep:
             if var in gradient.grads.keys() - stacks.keys() - gradient.tables.keys()
             and not gradient.graph.is_zero(gradient.grads[var])
         }
-        warn_of_whole_gradients(reasons)
+        _warn_of_whole_gradients(reasons)
         if not stacks:
             return None
         positions = [i for i, var in enumerate(gradient.grads) if var in stacks]
@@ -82,10 +82,10 @@ class WholeStep:
         step = Traced(lambda *pieces: finish(*gradient.assemble(pieces), positions), types)
         if has_side_effects(step.jaxpr) or has_side_effects(loss.jaxpr):
             names = (gradient.names[var] for var in stacks)
-            warn_of_whole_gradients(dict.fromkeys(names, "the step has side effects"))
+            _warn_of_whole_gradients(dict.fromkeys(names, "the step has side effects"))
             return None
         passes = _Passes(gradient, loss, step, old)
-        if not passes.plan.cuts.of:
+        if not passes.schedule.cuts.of:
             return None
         with standard_promotion():
             plain = functools.partial(_in_turn, gradient, step.jaxpr)
@@ -126,15 +126,19 @@ class _Passes:
         self._groups = {var: i for i, var in enumerate(dict.fromkeys(loop_of.values()))}
         groups = {self._pieces[piece]: self._groups[loop] for piece, loop in loop_of.items()}
         late = [x for piece, x in self._pieces.items() if piece is not gradient.value]
-        self.plan = Plan(program, groups, late, step.counterparts(program, old))
+        self.schedule = PassSchedule(program, groups, late, step.counterparts(program, old))
         obstacles = {
-            k: self.plan.cuts.obstacles.get(self._pieces[x.source]) for k, x in stacks.items()
+            k: self.schedule.cuts.obstacles.get(self._pieces[x.source]) for k, x in stacks.items()
         }
-        warn_of_whole_gradients({gradient.names[k]: _blame(x) for k, x in obstacles.items() if x})
+        _warn_of_whole_gradients({gradient.names[k]: _blame(x) for k, x in obstacles.items() if x})
 
     def __call__(self, *args: Array) -> list[Array]:
-        gradient, plan, count = self._gradient, self.plan, len(self._gradient.program.inputs)
-        in_step = plan.program.constants | dict(zip(plan.program.inputs, args[count:]))
+        gradient, schedule, count = (
+            self._gradient,
+            self.schedule,
+            len(self._gradient.program.inputs),
+        )
+        in_step = schedule.program.constants | dict(zip(schedule.program.inputs, args[count:]))
         stacks, loops = {x.source for x in gradient.stacks.values()}, list[JaxprEqn]()
 
         def run_pass(number: int, eqn: JaxprEqn, values: dict[Var, Array]) -> dict[Var, Array]:
@@ -142,7 +146,9 @@ class _Passes:
                 {x: values[piece] for piece, x in self._pieces.items() if piece in values}
             )
             takes = {var: self._pieces[var] for var in eqn.outvars if var in stacks}
-            visitor = Pass(plan, self._groups[eqn.outvars[0]], number, in_step, takes, self._shared)
+            visitor = Pass(
+                schedule, self._groups[eqn.outvars[0]], number, in_step, takes, self._shared
+            )
             results, held = run_loop(gradient.graph, eqn, values, visitor)
             visitor.finish(held)
             return results
@@ -159,11 +165,24 @@ class _Passes:
 
         values = gradient.run(args[:count], with_first_passes)
         in_step.update({x: values[piece] for piece, x in self._pieces.items() if piece in values})
-        for number in range(2, plan.passes + 1):
-            for eqn in (x for x in loops if plan.has_work(self._groups[x.outvars[0]], number)):
+        for number in range(2, schedule.passes + 1):
+            for eqn in (x for x in loops if schedule.has_work(self._groups[x.outvars[0]], number)):
                 run_pass(number, eqn, values)
-        results = compute(plan.program.eqns, in_step, plan.program.outputs, effects=True)
+        results = compute(schedule.program.eqns, in_step, schedule.program.outputs, effects=True)
         return [*(read(values, x) for x in gradient.others), *results]
+
+
+def _warn_of_whole_gradients(reasons: Mapping[str, str]) -> None:
+    by_reason = collections.defaultdict(list)
+    for name, why in reasons.items():
+        by_reason[why].append(name)
+    for why, (first, *others) in by_reason.items():
+        more = f" and {len(others)} more" if others else ""
+        warnings.warn(
+            f"make_step holds the whole gradient of {first}{more}, since {why}. The numbers are "
+            "the same, but the step takes more memory.",
+            stacklevel=2,
+        )
 
 
 def _blame(obstacle: JaxprEqn) -> str:
