@@ -1,4 +1,8 @@
-"""Pieces of arithmetic that are easy to get subtly wrong, and that many rules share."""
+"""Arithmetic that many rules share, and that is easy to get subtly wrong.
+
+The functions here take care of the edge cases, so that a rule can read like its equations: complex
+values, infinities, signed zeros, and derivatives at zero.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,6 +17,7 @@ from optx._arrays.dtypes import cast, largest, widen
 
 @jax.custom_jvp
 def sqrt(x: Array) -> Array:
+    """A square root whose derivative at 0 is 0. `safe_sqrt` is its public form."""
     return jnp.sqrt(x)
 
 
@@ -41,10 +46,12 @@ def square(x: Array) -> Array:
 
 
 def norm(x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+    """The Euclidean norm, with no guard against overflow. A given `axis` is kept, as length 1."""
     return sqrt(jnp.sum(square(x), axis, keepdims=axis is not None))
 
 
 def rms(its_norm: Array, count: ArrayLike) -> Array:
+    """The root mean square of `count` elements, given their norm. It is 0 if there are none."""
     return its_norm / jnp.sqrt(jnp.maximum(jnp.asarray(count, its_norm.dtype), 1))
 
 
@@ -56,22 +63,24 @@ def by_parts(function: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def clamp(x: Array, limit: Array | float) -> Array:
-    """`x` within `[-limit, limit]`. A NaN stays one."""
+    """Limits `x` to `[-limit, limit]`. A NaN stays a NaN."""
     return by_parts(lambda part: jnp.clip(part, -limit, limit), x)
 
 
 def saturate(x: Array) -> Array:
-    """`x`, with the largest finite value in place of an infinity."""
+    """Replaces each infinity in `x` by the largest finite value of the same sign."""
     return clamp(x, largest(x.dtype))
 
 
 def squarable(x: Array) -> Array:
-    """`x`, clamped so that 2**27 of its squares have a finite sum: at 2**50 in float32."""
+    """Clamps `x` so that 2**27 of its squares have a finite sum. In float32 the limit is 2**50."""
     return clamp(x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 14))
 
 
 def unless_infinite(x: Array, value: Array) -> Array:
-    # XLA would share a plain 0 with the zeros that a backward scan starts from, and write it out.
+    """Returns `value`, with zero wherever `x` is infinite."""
+    # The zero is negative because XLA would merge a plain 0 with the zeros that a backward scan
+    # starts from, and write the whole array out.
     return jnp.where(jnp.isinf(x), -0.0, value)
 
 
@@ -80,17 +89,21 @@ def zero_infinities(x: Array) -> Array:
 
 
 def no_update(update: Array) -> Array:
+    """An update that changes nothing. It is -0.0, since adding +0.0 would turn -0.0 into +0.0."""
     return jnp.full_like(update, -0.0)  # adding +0.0 would turn a parameter's -0.0 into +0.0
 
 
 @jax.jit
 def zero_unless(condition: Array, update: Array) -> Array:
-    # Widened first: XLA drops casts on a GPU, so only the wide value is the one that was checked.
+    """Returns `update` in float32 or wider if `condition` holds, and otherwise no update."""
+    # Widen before selecting. On a GPU, XLA may drop a cast to 16 bits and back, so only the wide
+    # value is sure to be the one that the guard checked.
     return jnp.where(condition, widen(update), no_update(widen(update)))
 
 
 @jax.jit
 def times(update: Array, *factors: ArrayLike) -> Array:
+    """Multiplies `update` by each factor in turn, in float32 or wider."""
     update = widen(update)
     for factor in factors:
         update = update * cast(factor, update.real.dtype)
@@ -99,7 +112,7 @@ def times(update: Array, *factors: ArrayLike) -> Array:
 
 @jax.jit
 def difference(target: Array, x: Array) -> Array:
-    """The update that takes `x` to `target`: none if they are equal, even if infinite."""
+    """The update that takes `x` to `target`. It is zero if they are equal, even if infinite."""
     target, x = widen(target), widen(x)
     return jnp.where(target == x, -0.0, target - x)
 
@@ -113,12 +126,17 @@ def lerp(start: Array, end: Array, weight: ArrayLike) -> Array:
 def lerp_terms(
     start: Array, end: Array, weight: ArrayLike, arrives: Array | None
 ) -> tuple[Array, Array, Array]:
-    """`lerp` as `origin + weight*gap`. An infinite `start`, such as a mask's, stays as it is."""
+    """The terms of `lerp`, which is `origin + weight*gap`, for a caller that rounds the sum.
+
+    `arrives` says whether `weight` is 1, and is None if it never can be. An infinite `start`, such
+    as an entry of an attention mask, has no gap, so it does not turn into NaN.
+    """
     end, weight = cast(end, start.dtype), cast(weight, start.real.dtype)
     gap = unless_infinite(start, end - start)
     if arrives is None:
         return start, weight, gap
-    # Where it arrives, the step is written from the other end, which keeps its derivative.
+    # At a weight of 1, `start + gap` might round to something other than `end`. Writing it as `end
+    # + (weight - 1)*gap` is exact, and still has the right derivative.
     return jnp.where(arrives, end, start), jnp.where(arrives, weight - 1, weight), gap
 
 
@@ -127,13 +145,13 @@ def update_moment(moment: Array, x: Array, decay: ArrayLike) -> Array:
 
 
 def safe_divide(numerator: ArrayLike, denominator: ArrayLike, otherwise: ArrayLike) -> Array:
-    """A quotient, with `otherwise` in place of a division by zero, in the derivative too."""
+    """A quotient, or `otherwise` where the denominator is zero. The derivative stays finite."""
     defined = denominator != 0
     return jnp.where(defined, numerator / jnp.where(defined, denominator, 1), otherwise)
 
 
 def log_of(decay: Array | float) -> Array | float:
-    """The logarithm of a decay rate; of a Python number, before it is rounded to float32."""
+    """The logarithm of a decay rate. A Python number is not rounded to float32 first."""
     tiny = 1e-30  # stands in for 0, whose logarithm would put NaN into derivatives
     if isinstance(decay, Array):
         return jnp.log(jnp.maximum(decay, tiny))

@@ -1,14 +1,18 @@
-"""The 8-bit format.
+"""The 8-bit format in which rules can store their state.
 
-Each value is cut to a float with three mantissa bits, which makes a ladder with eight rungs to a
-power of two. Each block stores a scale, which is at least about its largest magnitude, and each
-element the rung it is on, counted so that the scale's rung is the top code. Code 0 is zero. The
-ladder is the same for every scale, so a change of scale adds no error. Signed values (int8) span
-a factor of 2**16 and squares (uint8) 2**32, so a moment and its square run out of range together.
+Each value is cut to a float with three mantissa bits. Those floats form a *ladder* with eight
+*rungs* for each power of two. An array is divided into *blocks*, and each block stores a *scale*,
+which is at least about its largest magnitude. Each element stores a *code*, which is its rung,
+counted so that the scale's rung is the top code. Code 0 means zero.
 
-Below the lowest rung, a signed value becomes zero and a square goes up to that rung. Either way a
-step gets smaller. Rounding at random there would divide noise by a tiny, exact denominator. The
-exception is an average that is heading above it, which `onto_ladder` helps over that gap.
+The ladder is the same for every scale, so a change of scale adds no error. Signed values (int8)
+span a factor of 2**16 and squares (uint8) 2**32, so a moment and its square run out of range
+together.
+
+Values are rounded at random, except below a block's lowest rung. There a signed value becomes zero
+and a square goes up to that rung, both of which make a step smaller. Random rounding there would
+divide noise by a tiny denominator. The one exception is an average that is growing towards a value
+above that rung: `onto_ladder` lets it get started.
 """
 
 import jax.numpy as jnp
@@ -26,9 +30,10 @@ _HEADROOM = 1.5
 
 
 def block_axis(shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """A block runs along one whole axis, so that it needs no reshape and keeps any sharding.
+    """The axis along which blocks run, or None if the whole array is one block.
 
-    The shortest axis that is long enough gives each token of an embedding a scale of its own.
+    A block spans one whole axis, so it needs no reshape and suits any sharding. Choosing the
+    shortest axis that is long enough gives each token of an embedding a scale of its own.
     """
     long_enough = [axis for axis in reversed(range(len(shape))) if shape[axis] >= _SHORTEST_BLOCK]
     return (min(long_enough, key=shape.__getitem__),) if long_enough else None
@@ -39,7 +44,11 @@ def _sizes(x: Array) -> Array:
 
 
 def rough_peak(x: Array) -> Array:
-    """Each block's largest magnitude, cut to 16 bits in case the compiler writes them all out."""
+    """Each block's largest magnitude, to the precision of bfloat16.
+
+    The magnitudes are cut to 16 bits first, which halves the memory if the compiler writes them
+    out.
+    """
     with scope(Mark.PEAK):
         cut = (to_bits(_sizes(x)) >> 16).astype(jnp.uint16)
         peak = jnp.max(cut, block_axis(x.shape), keepdims=True, initial=0)
@@ -47,12 +56,13 @@ def rough_peak(x: Array) -> Array:
 
 
 def _as_scale(bound: Array, peak: Array, bits: Array) -> Array:
+    """Rounds `bound` to a rung, using the random `bits`. A `peak` that is not finite is kept."""
     rounded = drop_bits(jnp.minimum(bound, _LARGEST_SCALE), _MANTISSA, bits)
     return jnp.where(jnp.isfinite(peak), rounded, peak).astype(jnp.bfloat16)
 
 
 def exact_scale(x: Array) -> Array:
-    """The scale that just holds `x`. It costs a pass over `x` before any code can be written."""
+    """The smallest scale that holds `x`. It costs a pass over `x` before any code is written."""
     peak = jnp.max(_sizes(x), block_axis(x.shape), keepdims=True, initial=0)
     return _as_scale(peak, peak, ~jnp.uint32(0))  # rounded up
 
@@ -62,7 +72,7 @@ def moving_scale(
 ) -> Array:
     """A scale for `decay*old + weight*x`, from the `scale` of `old` and the `peak` of `x`.
 
-    Always rounding up would keep it from ever falling at a decay near 1.
+    It is rounded at random. If it were always rounded up, it could never fall at a decay near 1.
     """
     bound = decay * scale.astype(jnp.float32) + (_HEADROOM * jnp.abs(weight)) * peak
     bound = lax.stop_gradient(bound).astype(jnp.float32)
@@ -70,11 +80,12 @@ def moving_scale(
 
 
 def lowest_value(scale: Array, dtype: DTypeLike) -> Array:
+    """The smallest magnitude, other than zero, that a block with this scale can hold."""
     return _value(_bottom(scale, dtype) + 1)
 
 
 def onto_ladder(x: Array, lowest: Array, is_wanted: Array, key: Array) -> Array:
-    """Where wanted, rounds an `x` that is below the `lowest` rung to it or to zero, at random."""
+    """Where `is_wanted`, rounds values below the `lowest` rung to it or to zero, without bias."""
     x = lax.stop_gradient(x).astype(jnp.float32)
     goes_up = is_wanted & (uniform(noise(key, x.shape)) * lowest < jnp.abs(x))
     return jnp.where(goes_up & (jnp.abs(x) < lowest), jnp.where(x < 0, -lowest, lowest), x)
@@ -93,6 +104,7 @@ def quantize(x: Array, scale: Array, dtype: DTypeLike, key: Array) -> Array:
 
 
 def dequantize(codes: Array, scale: Array) -> Array:
+    """The float32 values that `codes` stand for."""
     rungs = codes.astype(jnp.int32)
     magnitude = jnp.where(rungs == 0, 0, _value(_bottom(scale, codes.dtype) + jnp.abs(rungs)))
     return magnitude if codes.dtype == jnp.uint8 else jnp.where(rungs < 0, -magnitude, magnitude)
@@ -104,6 +116,7 @@ def _bottom(scale: Array, dtype: DTypeLike) -> Array:
 
 
 def _rung(magnitude: Array) -> Array:
+    """The rung at or below a float32, which is its exponent and its first three mantissa bits."""
     return (to_bits(magnitude) >> (FLOAT32_MANTISSA - _MANTISSA)).astype(jnp.int32)
 
 

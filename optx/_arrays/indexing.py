@@ -1,4 +1,9 @@
-"""Reading and writing some rows of a table or one layer of a stack, however it is placed."""
+"""Reads and writes some rows of a table, or one layer of a stack, wherever the array is placed.
+
+`Rows` and `make_step` work on parts of an array. Plain indexing would do on one device. On an
+explicit mesh each result needs its sharding spelled out, and under `shard_map` each device has
+indices of its own. An index that is out of range is *padding*, and is never written.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +15,7 @@ from optx._arrays.sharding import is_explicit, varying_axes, whole_along
 
 
 def replicated(x: Array, table: Array) -> Array:
-    """`x`, whole on every device, if it or `table` is on an explicit mesh."""
+    """Gives every device all of `x`, if it or `table` is on an explicit mesh."""
     if not is_explicit((x, table)):
         return x
     with jax.sharding.use_abstract_mesh(
@@ -24,7 +29,7 @@ def _sharding_of_rows(x: Array, axis: int) -> NamedSharding | None:
 
 
 def on_every_device(indices: Array, values: Array, table: Array) -> tuple[Array, Array]:
-    """A flat list of indices and their rows, whole on each device that has a copy of `table`."""
+    """Flattens `indices` and their rows, and gathers them on each device with a copy of `table`."""
     indices = replicated(indices, table).ravel()
     values = replicated(values, table).reshape(indices.size, *table.shape[1:])
     # Under `shard_map`, the gradient of a replicated parameter is the sum over all devices.
@@ -47,10 +52,14 @@ def on_every_device(indices: Array, values: Array, table: Array) -> tuple[Array,
 
 
 def looked_up(table: Array, indices: Array) -> Array:
-    """`table[indices]` as a gather, even for one index, and split over a mesh like the indices."""
+    """`table[indices]`, sharded like the indices, and always traced as a gather.
+
+    `make_step` finds a table by that gather, so there must be one even for a single index or none.
+    """
     if not indices.ndim:
         return looked_up(table, indices[None])[0]
-    if 0 in indices.shape:  # JAX would leave the gather out, so one row of padding is read
+    # JAX 0.10.2 and 0.11.2 leave an empty gather out, so read one row of padding and drop it.
+    if 0 in indices.shape:
         none = lax.slice_in_dim(looked_up(table, jnp.full(1, len(table))), 0, 0)
         return lax.reshape(none, indices.shape + table.shape[1:])
     if not is_explicit((table, indices)):
@@ -63,7 +72,7 @@ def looked_up(table: Array, indices: Array) -> Array:
 
 
 def gathered(x: Array, indices: Array, axis: int | None) -> Array:
-    """`x` at `indices` along `axis`, or all of it for None. Padding reads the last row."""
+    """Reads `x` at `indices` along `axis`, or all of it for None. Padding reads the last row."""
     if axis is None:
         return x
     where = (*[slice(None)] * axis, indices)
@@ -71,17 +80,18 @@ def gathered(x: Array, indices: Array, axis: int | None) -> Array:
 
 
 def scattered(x: Array, indices: Array, rows: Array, axis: int = 0) -> Array:
-    """`x` with `rows` at `indices`, which are distinct unless they are padding."""
+    """Writes `rows` into `x` at `indices`, which must be distinct unless they are padding."""
     sharding = jax.typeof(x).sharding if is_explicit(x) else None
     return x.at[(*[slice(None)] * axis, indices)].set(rows, mode="drop", out_sharding=sharding)
 
 
 @jax.jit(static_argnums=2)
 def layer_at(x: Array, index: Array, axis: int = 0) -> Array:
-    """In a loop: `x` at one index, with that axis kept."""
+    """Reads `x` at one index inside a loop, and keeps `axis` with a length of 1."""
     return dispatch(lambda backend: backend.read_layer, x, index, axis)
 
 
 @jax.jit(static_argnums=3)
 def with_layer(x: Array, layer: Array, index: Array, axis: int) -> Array:
+    """Writes `layer` into `x` at one index inside a loop."""
     return dispatch(lambda backend: backend.write_layer, x, layer, index, axis)

@@ -1,4 +1,12 @@
-"""Rounding from float32 to fewer bits, to the nearest value or at random."""
+"""Rounds float32 to fewer bits, either to the nearest value or at random.
+
+Rounding to the nearest loses every change of less than half the spacing between values, so a 16-bit
+weight or average can stop moving. Random rounding goes up or down with the probabilities that make
+it right on average.
+
+A *key* here is one uint32, and not a `jax.random` key. The noise is a hash of the key and each
+element's position.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +33,9 @@ def fold(key: ArrayLike, data: ArrayLike) -> Array:
 
 
 def noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """32 random bits for each position, the same however the array is sharded.
+    """32 random bits for each position, which are the same however the array is sharded.
 
-    A hash of the position fuses into the loop that uses it; `jax.random` would fill an array.
+    The compiler fuses this hash into the loop that uses it, where `jax.random` would fill an array.
     """
     # Starting from the key keeps the compiler from working out every position while it compiles.
     position = jnp.broadcast_to(key, shape)
@@ -37,6 +45,7 @@ def noise(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def uniform(bits: Array) -> Array:
+    """Turns 32 random bits into a float32 in `[0, 1)`."""
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
@@ -50,7 +59,7 @@ def from_bits(bits: Array) -> Array:
 
 @jax.custom_jvp
 def straight_through(rounded: Array, exact: Array) -> Array:
-    """The rounded value with the exact one's derivative, which is right on average."""
+    """Returns `rounded`, with the derivative of `exact`, since rounding has none of any use."""
     return rounded
 
 
@@ -62,15 +71,19 @@ def _straight_through_jvp(
 
 
 def drop_bits(x: Array, keep: int, bits: Array) -> Array:
-    """Cuts a float32 to `keep` mantissa bits, rounding away from zero as often as is unbiased."""
+    """Cuts a float32 to `keep` mantissa bits, after adding `bits` to those that are dropped.
+
+    Random `bits` make the rounding unbiased. All ones make it round away from zero.
+    """
     dropped = np.uint32((1 << (FLOAT32_MANTISSA - keep)) - 1)
     return jnp.where(jnp.isfinite(x), from_bits((to_bits(x) + (bits & dropped)) & ~dropped), x)
 
 
 def round_to(x: Array, dtype: DTypeLike, key: Array | None = None) -> Array:
-    """The float32 value of `x` rounded to `dtype`: at random given a key, else to the nearest.
+    """Rounds `x` to a value that `dtype` can hold, and returns it as float32.
 
-    A cast there and back would not do, since the compiler may remove the pair.
+    It rounds at random if given a key, and otherwise to the nearest. A cast there and back would
+    not do, since the compiler may remove the pair.
     """
     x, info = x.astype(jnp.float32), jnp.finfo(dtype)
     bits = None if key is None else noise(key, x.shape)
@@ -95,16 +108,21 @@ def _round_randomly(x: Array, bits: Array) -> Array:
 
 
 def dither_at(count: Array) -> Array:
-    """One evenly spread number for each count. It serves every element, and costs no hash."""
+    """The noise for `add_dithered` at a given step, within half of float32's relative spacing.
+
+    Successive counts cover that range evenly. One number serves every element, so it needs no hash.
+    """
     return (uniform(count.astype(jnp.uint32) * GOLDEN) - 0.5) * 2.0**-FLOAT32_MANTISSA
 
 
 def add_dithered(x: Array, step: Array, dither: Array) -> Array:
-    """`x + step` in float32, right on average over `dither`s even if `step` is below the spacing.
+    """`x + step` in float32, which is right on average even if `step` is too small to change `x`.
 
-    Noise of one spacing, added before the sum is rounded, makes that rounding stochastic.
+    Adding noise as wide as the spacing, before the sum is rounded, makes that rounding random.
     """
+    # The power of two at or below `|x|`, which sets the spacing.
     binade = from_bits(to_bits(lax.stop_gradient(x)) & np.uint32(0x7F800000))
     noisy = step + dither * binade
-    # Never backwards: below a power of two the spacing halves, and would trap `x` there.
+    # The noise must never reverse the step. Just below a power of two the spacing halves, and steps
+    # backwards would trap `x` there.
     return x + straight_through(jnp.where(jnp.sign(step) * noisy > 0, noisy, step * 0), step)

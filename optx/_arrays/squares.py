@@ -1,4 +1,15 @@
-"""Sums of squares at several scales, so that one of them is in range however large the numbers."""
+"""Ways to compute a norm that neither overflows nor underflows. Each back end picks one.
+
+In float32, squares overflow above about 1e19 and vanish below about 1e-19. The usual cure is to
+divide by the largest magnitude, but finding that takes another pass over memory. These functions
+sum the squares at two or three fixed scales in one pass, and keep whichever sum is in range.
+
+With `together`, arrays may share a sum, which makes fewer kernels. Without it, each array has sums
+of its own, which the compiler can share with another norm of that array.
+
+The remarks on XLA's kernels are about its GPU compiler, whose counts `make accelerators` checks
+with JAX 0.11.2.
+"""
 
 import collections
 import functools
@@ -21,7 +32,7 @@ _MOST_TOGETHER = 32  # arrays in one kernel, which can take only so many operand
 
 
 class Norm(NamedTuple):
-    """`scaled / rescale`: two parts, since finite gradients can have a norm that overflows."""
+    """A norm as `scaled / rescale`, since even finite gradients can have one that overflows."""
 
     scaled: Array
     rescale: Array
@@ -37,38 +48,45 @@ def far_from_one(dtype: DTypeLike) -> float:
 
 
 def rescale_for(sum_of_squares: Array) -> Array:
-    """1 if the squares were in range, else the factor with which to measure again."""
+    """The factor by which to scale the values before squaring them: 1 if this sum is in range."""
     far, one = far_from_one(sum_of_squares.dtype), jnp.ones_like(sum_of_squares)
     rescale = jnp.where(sum_of_squares < 1 / far, far, one)
     return jnp.where(jnp.isfinite(sum_of_squares), rescale, 1 / far)
 
 
 def from_three_scales(plain: Array, raised: Array, lowered: Array) -> Norm:
+    """The norm, from the sums of squares of `x`, `x*far` and `x/far`, for `far_from_one`."""
     rescale = rescale_for(plain)
     chosen = jnp.where(rescale > 1, raised, jnp.where(rescale < 1, lowered, plain))
     return Norm(jnp.sqrt(chosen), rescale)
 
 
 def to_three_scales(norm: Norm) -> Array:
+    """The inverse of `from_three_scales`. In this form, norms can be joined by adding them."""
     far = far_from_one(norm.scaled.dtype)
     ratios = np.array([1, far, 1 / far], norm.scaled.dtype) / norm.rescale
     return square(lax.optimization_barrier(ratios) * norm.scaled)
 
 
 def three_scales(dtype: DTypeLike) -> tuple[Array, ...]:
+    """A zero, and the factors that raise and lower the values, all hidden from the compiler."""
     return _unknown([0, far_from_one(dtype), 1 / far_from_one(dtype)], dtype)
 
 
 def _two_scales(dtype: DTypeLike) -> tuple[Array, ...]:
-    """In float32, the lower takes 2**32 of the largest numbers, and the upper a norm of 1e-26."""
+    """Like `three_scales`, with factors that cover nearly the whole range without a plain sum.
+
+    In float32, the lowered sum has room for 2**32 of the largest numbers, and the raised one is
+    exact down to a norm of 1e-26.
+    """
     exponent = np.finfo(dtype).maxexp
     return _unknown([0, 2.0 ** (exponent // 4), 2.0 ** (-exponent * 5 // 8)], dtype)
 
 
 def _unknown(numbers: list[float], dtype: DTypeLike) -> tuple[Array, ...]:
-    """A zero and some factors, for squaring `x*factor + zero`.
+    """Hides a zero and some factors from the compiler, for squaring `x*factor + zero`.
 
-    If it knew the factor or `x`, XLA would square the bare factor, which overflows.
+    If XLA knew the factor or `x`, it could square the factor on its own, which overflows.
     """
     return lax.optimization_barrier(tuple(np.array(numbers, dtype)))
 
@@ -80,21 +98,27 @@ def one_pass_norm(arrays: list[Array], together: bool = False) -> Norm:
 
 
 def two_scale_norm(arrays: list[Array], together: bool) -> Norm:
-    """The same at two scales, which compiles faster, and is inexact below 1e-26."""
-    if not together:  # XLA would fuse two sums into a leaf's step, and so split that in two
+    """Like `one_pass_norm` with two scales, which compiles faster, but is inexact below 1e-26."""
+    # XLA would fuse two sums into the leaf's own step, and then split that step into two kernels.
+    if not together:
         return one_pass_norm(arrays)
     zero, *factors = _two_scales(scalar_dtype(arrays))
     return _from_two_scales(*_sums(_batches(tiny_joined(arrays), True), factors, zero), *factors)
 
 
 def one_sum_norm(arrays: list[Array], together: bool) -> Norm:
-    """The same from one complex sum, since XLA fuses only one sum with other results."""
+    """A norm at two scales, carried as the real and imaginary parts of one complex sum.
+
+    XLA fuses only one sum into a kernel that has other results. This lets a step measure its
+    updates without writing them out.
+    """
     dtype = scalar_dtype(arrays)
     zero, *factors = _two_scales(dtype)
     total = lax.complex(zero, zero)
     for x in map(widen, arrays):
         squares = lax.complex(*(square(x * factor + zero).astype(dtype) for factor in factors))
-        # By rows first. XLA would otherwise reshape the array, and could not step it in place.
+        # Sum each row first. XLA would otherwise reshape the array, and could not update it in
+        # place.
         total += jnp.sum(lax.optimization_barrier(squares.sum(-1)) if x.ndim > 1 else squares)
     return _from_two_scales(total.real, total.imag, *factors)
 
@@ -105,7 +129,7 @@ def _from_two_scales(raised: Array, lowered: Array, far: Array, near: Array) -> 
 
 
 def tiny_joined(arrays: list[Array]) -> list[Array]:
-    """The same elements, with the tiny arrays laid end to end, which saves compiling a sum each."""
+    """Concatenates the tiny arrays, so that the compiler does not make a sum for each."""
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         is_tiny = isinstance(x.size, int) and x.size <= _TINY
@@ -115,7 +139,7 @@ def tiny_joined(arrays: list[Array]) -> list[Array]:
 
 
 def _batches(arrays: list[Array], together: bool) -> list[list[Array]]:
-    """Arrays that can add their squares element by element, and then share one sum."""
+    """Groups the arrays that can add their squares element by element, and then share one sum."""
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         is_alone = not together or (x.ndim > 1 and is_placed_by_compiler(x))
@@ -125,6 +149,7 @@ def _batches(arrays: list[Array], together: bool) -> list[list[Array]]:
 
 
 def _sums(groups: list[list[Array]], factors: Sequence[Array | None], zero: Array) -> list[Array]:
+    """The sum of the squares of all the arrays at each scale. A factor of None means 1."""
     parts = [_sums_of_batch(batch, factors, zero) for batch in groups]
     return [sum((part[i] for part in parts), zero) for i in range(len(factors))]
 

@@ -1,9 +1,19 @@
-"""All that depends on JAX's tracing machinery. It is imported only by a feature that needs it.
+"""Everything that reads or rewrites a jaxpr, or defines a JAX primitive.
 
-    jaxprs.py               a traced function as one flat list of operations
-    stages.py, schedule.py  regrouping those by leaf, for `offload` and `fused`
-    axes.py, cuts.py        running them on part of a leaf, for `Rows` and `make_step`
-    native/, training/      `fused` and `make_step`
+An ordinary step needs none of this. A few features trace the step, rearrange the traced operations,
+and run them again, so that no rule has to know about those features. That relies on the less stable
+parts of JAX, so it is all kept here, and is imported only when a feature needs it.
 
-The other modules hold the primitives that steer how a program is spread over a mesh.
+    jaxprs.py     traces a function into one flat list of operations, and runs such a list
+    stages.py     regroups the list by leaf, for `offload` and `fused`
+    axes.py       knows along which axes each primitive treats every index alike
+    cuts.py       uses that to run the list on part of a leaf, for `Rows` and `make_step`
+
+    offload.py    orders the copies that `offload` makes
+    rows.py       steps only the rows that a `Rows` names
+    native/       writes, builds and calls the C++ loops of `fused`
+    training/     moves the step into the backward pass, for `make_step`
+
+    meshes.py     steers how a step is spread over a mesh
+    opaque.py     stops the indices of a `Rows` from being added up
 """

@@ -1,8 +1,12 @@
-"""Along which axes an operation treats every index alike, and running it on some indices only.
+"""Knows along which axes a primitive treats every index alike, and runs it on only some indices.
+
+`cuts.py` needs this to compute one layer of a stack, or a few rows of a table, without the rest.
 
 Axes get labels as in `einsum`. For a sum over the rows of a matrix, the operand has `(0, 1)` and
-the result `(1,)`: columns can be summed one at a time, and rows cannot. An axis labelled None has
-to stay whole.
+the result `(1,)`. Label 1 reaches the result, so the columns can be summed one at a time. Label 0
+does not, so the rows cannot. An axis labelled None always has to stay whole.
+
+A primitive that is not listed here is never guessed at. It just runs on whole arrays.
 """
 
 import math
@@ -32,6 +36,8 @@ REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min"
 
 
 class Axes(NamedTuple):
+    """The labels of each operand's axes, and of each result's."""
+
     operands: list[_Labels]
     results: list[_Labels]
 
@@ -47,7 +53,8 @@ def axes_of(eqn: JaxprEqn) -> Axes | None:
     shape, own = results[0], range(len(results[0]))
     if name in ELEMENT_WISE or name == "iota":
         fits = all(len(x) in (0, len(shape)) for x in operands)
-        fits &= not any(isinstance(x, int) for x in params.get("axes", ()))  # a psum under vmap
+        # Under `vmap`, a `psum` may sum over an axis of the array, which it gives as an integer.
+        fits &= not any(isinstance(x, int) for x in params.get("axes", ()))
         return Axes([_broadcast(x, shape, own) for x in operands], [own]) if fits else None
     if name == "broadcast_in_dim":
         return Axes([_broadcast(operands[0], shape, params["broadcast_dimensions"])], [own])
@@ -57,11 +64,12 @@ def axes_of(eqn: JaxprEqn) -> Axes | None:
     if name == "transpose":
         return Axes([own], [params["permutation"]])
     if name == "stack":
-        given = range(len(shape) - 1)
-        return Axes([given] * len(operands), [_with(given, params["axis"])])
+        given, new = range(len(shape) - 1), params["axis"]
+        return Axes([given] * len(operands), [[*given[:new], None, *given[new:]]])
     if name in ("concatenate", "slice", "split"):
         same = [d if len({x[d] for x in operands + results}) == 1 else None for d in own]
-        same = [None if d == params.get("axis") else d for d in same]  # even into one piece
+        # The axis that is joined or split stays whole, even if there is only one piece.
+        same = [None if d == params.get("axis") else d for d in same]
         return Axes([same] * len(operands), [same] * len(results))
     if name == "reshape" and params["dimensions"] is None:
         return _reshaped(operands[0], shape)
@@ -72,11 +80,8 @@ def _shape(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
-def _with(labels: _Labels, axis: int) -> _Labels:
-    return [*labels[:axis], None, *labels[axis:]]
-
-
 def _broadcast(operand: tuple[int, ...], shape: tuple[int, ...], to: Sequence[int]) -> _Labels:
+    """An axis takes the label of the axis that it maps `to`, unless it is stretched."""
     return [int(axis) if size == shape[axis] else None for size, axis in zip(operand, to)]
 
 
@@ -90,6 +95,7 @@ def _reshaped(before: tuple[int, ...], after: tuple[int, ...]) -> Axes:
 
 
 def _product(eqn: JaxprEqn, *operands: tuple[int, ...]) -> Axes:
+    """The axes of a `dot_general`, whose result has the batch axes and then the free ones."""
     summed, batched = eqn.params["dimension_numbers"]
     free = iter(range(len(batched[0]), len(_shape(eqn.outvars[0]))))
     labels: list[_Labels] = [
@@ -102,7 +108,11 @@ def _product(eqn: JaxprEqn, *operands: tuple[int, ...]) -> Axes:
 def _mapped(
     eqn: JaxprEqn, operands: list[tuple[int, ...]], results: list[tuple[int, ...]]
 ) -> Axes | None:
-    """A loop with no carry, as from `lax.map`. What it scans has one more axis outside it."""
+    """The axes of a scan with no carry, as from `lax.map`, whose turns are independent.
+
+    An array that is scanned or stacked is told by having one more axis outside the loop than
+    inside.
+    """
     body = eqn.params["jaxpr"]
     if eqn.effects or any(len(x) == y.ndim for x, y in zip(results, body.out_avals)):
         return None
@@ -114,18 +124,23 @@ def _mapped(
 
 
 def label_of(eqn: JaxprEqn, axes: Axes, axis_of: Mapping[Var, int]) -> int | None:
-    """The label that the given axes of some operands share, if they do."""
+    """The label on the axes that `axis_of` gives for some operands, or None if they differ."""
     operands = zip(eqn.invars, axes.operands)
     found = {labels[axis_of[x]] for x, labels in operands if isinstance(x, Var) and x in axis_of}
     return found.pop() if len(found) == 1 else None
 
 
 def position(labels: _Labels, label: int | None) -> int | None:
+    """The axis that has `label`, or None if there is none."""
     return list(labels).index(label) if label is not None and label in labels else None
 
 
 def bind_on_part(eqn: JaxprEqn, args: list[Array], axis: int | None, indices: Array) -> list[Array]:
-    """Runs an operation on operands of which only some `indices` are there, as along `axis`."""
+    """Runs an operation on operands that hold only some `indices` of the whole arrays.
+
+    `axis` is the axis of the result along which those indices lie, or None to run on whole arrays.
+    Parameters that spell out the result's shape or sharding are adjusted to fit.
+    """
     name, params = name_of(eqn), dict(eqn.params)
     if axis is None:
         return bind(eqn, args)
@@ -137,7 +152,8 @@ def bind_on_part(eqn: JaxprEqn, args: list[Array], axis: int | None, indices: Ar
         elif isinstance(value, NamedSharding):
             params[key] = whole_along(value, axis)
     results = bind(eqn.replace(params=params), args)
-    if name == "iota" and params["dimension"] == axis:  # a position in the whole array
+    # An iota must count positions in the whole array, so that rounding noise does not change.
+    if name == "iota" and params["dimension"] == axis:
         positions = indices.astype(type_of(eqn.outvars[0]).dtype)
         others = [d for d in range(results[0].ndim) if d != axis]
         return [jnp.zeros_like(results[0]) + lax.expand_dims(positions, others)]

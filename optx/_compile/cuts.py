@@ -1,12 +1,14 @@
-"""Runs a traced step on parts of a leaf: one layer of a stack, or some rows of a table.
+"""Runs a traced step on part of a leaf: one layer of a stack, or some rows of a table.
 
-The step is traced for whole arrays, so it has their state, their blocks and their rounding noise.
-Starting from a gradient, `Cuts` follows its first axis through the program:
+The step is traced for whole arrays, so its state, its 8-bit blocks and its rounding noise are the
+ordinary ones. Starting from a gradient, `Cuts` follows its first axis through the program. A value
+is *cut* if each index along that axis can be computed without the others:
 
-    g[L,n]  ->  mu[L,n]  ->  p[L,n]         cut: each index can be computed alone
-    g[L,n]  ->  sum[L]   ->  sum[]          a reduction, which needs them all
+    g[L,n]  ->  mu[L,n]  ->  p[L,n]         all three are cut
+    g[L,n]  ->  sum[L]   ->  sum[]          the last is a reduction, which needs every index
 
-A `Section` is then all the work that some cut values need, for given indices of that axis.
+A `Section` then runs the work that some cut values need, for given indices. `rows.py` and
+`training/passes.py` choose the indices.
 """
 
 import functools
@@ -43,9 +45,13 @@ _Step: TypeAlias = tuple[JaxprEqn, list[int | None], list[int | None]]
 
 
 def cuttable(jaxpr: ClosedJaxpr, shapes: Mapping[tuple[int, ...], int]) -> Program:
-    """A step in the form that can be cut. It is right on any platform, but not for `jax.grad`.
+    """Flattens a step into a form that can be cut.
 
-    `shapes` has those of the gradients that come in parts, each with the axis of the parts.
+    Waits are dropped, `fused` gives way to its ordinary step, and norms are summed index by index.
+    The result is right on any platform, but has lost its custom derivatives: run it inside
+    `unless_differentiated`.
+
+    `shapes` maps the shape of each gradient that arrives in parts to the axis of those parts.
     """
 
     def rewrite(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -62,7 +68,7 @@ def cuttable(jaxpr: ClosedJaxpr, shapes: Mapping[tuple[int, ...], int]) -> Progr
 
 
 def _norm_by_rows(arrays: Sequence[Array], shapes: Mapping[tuple[int, ...], int]) -> Norm:
-    """The arrays of these shapes get sums for each index of their axis."""
+    """A joint norm in which arrays of the given `shapes` are first summed index by index."""
     dtype = scalar_dtype(list(arrays))
     sums = sum(
         jnp.sum(_sums_by_row(x, dtype, shapes[x.shape]), 0) for x in arrays if x.shape in shapes
@@ -74,6 +80,7 @@ def _norm_by_rows(arrays: Sequence[Array], shapes: Mapping[tuple[int, ...], int]
 
 @jax.jit(static_argnums=(1, 2))
 def _sums_by_row(x: Array, dtype: DTypeLike, axis: int) -> Array:
+    """The sums of squares for each index of `axis`, at the three scales that avoid overflow."""
     x, (zero, *factors) = x.astype(jnp.promote_types(wide_dtype(x), dtype)), three_scales(dtype)
     scaled = x, *(x * factor + zero for factor in factors)
     others = [d for d in range(x.ndim) if d != axis]
@@ -81,19 +88,34 @@ def _sums_by_row(x: Array, dtype: DTypeLike, axis: int) -> Array:
 
 
 class Cut(NamedTuple):
-    group: int  # gradients of one group come in the same parts
-    axis: int
-    gradients: frozenset[Var]  # those that it is computed from
+    """How one value is divided into parts."""
+
+    group: int  # the gradients of one group arrive in the same parts, as from one loop
+    axis: int  # the axis of this value along which the parts lie
+    gradients: frozenset[Var]  # the gradients that this value is computed from
 
 
 class Cuts:
-    """Which values of a program can be computed part by part, as the gradients are.
+    """Works out which values of a program can be computed part by part, as the gradients are.
 
-    Of the operations that need every part, those named in `reductions` are allowed. For any other,
-    its operands are `kept` whole if `may_keep` agrees, and else it is an obstacle to their
-    gradients, which are then not cut at all.
+    An operation that needs every part of an operand is dealt with in the first of these ways that
+    applies. The operand is kept whole, or the operation is a reduction that the caller can do over
+    the parts, or else it is an obstacle, and the gradients behind it are not cut at all.
 
-    `rounds` gives how many times the parts must be gone through before a value is all there.
+    Args:
+        program: The step, from `cuttable`.
+        groups: The group of each gradient that arrives in parts along its first axis.
+        reductions: The names of the primitives that the caller can reduce over the parts.
+        may_keep: Whether a cut value may be gathered into a whole array.
+        objects_to: Whether an operation that would run in a given round must not be cut.
+        late: Other inputs that are known only once the first round has ended.
+
+    Attributes:
+        of: The `Cut` of each value that is cut.
+        rounds: How many times the parts must be gone through before a value is complete.
+        reductions: The reductions that were found, in order.
+        kept: The cut values that must also be gathered whole.
+        obstacles: For each gradient that is not cut, the operation that prevents it.
     """
 
     def __init__(
@@ -106,11 +128,12 @@ class Cuts:
         objects_to: Callable[[JaxprEqn, int], bool] = lambda eqn, rounds: False,
         late: Iterable[Var] = (),
     ) -> None:
-        """`objects_to` makes further obstacles. The `late` inputs come with the first round."""
         self.program, self._allowed = program, reductions
         self._may_keep, self._objects_to = may_keep, objects_to
         self.obstacles: dict[Var, JaxprEqn] = {}
         late, known = [*late, *groups], None
+        # An obstacle makes its gradients whole, which changes all that follows from them. So start
+        # again until no new one appears.
         while known != len(self.obstacles):
             known = len(self.obstacles)
             free = (var for var in groups if var not in self.obstacles)
@@ -122,6 +145,7 @@ class Cuts:
                 self._follow(eqn)
 
     def _follow(self, eqn: JaxprEqn) -> None:
+        """Decides whether an operation's results are cut, and in which round they are complete."""
         operands = variables(eqn.invars)
         cuts = {var: self.of[var] for var in operands if var in self.of}
         whole = max((self.rounds.get(var, 0) for var in operands if var not in cuts), default=0)
@@ -133,8 +157,10 @@ class Cuts:
         gradients = frozenset[Var]().union(*(cut.gradients for cut in cuts.values()))
         label = axes and label_of(eqn, axes, {var: cut.axis for var, cut in cuts.items()})
         results = [position(labels, label) for labels in axes.results] if axes else [None]
+        # A whole operand is complete only when its round ends, so a part can use it in the next.
         rounds, may_keep = max(whole + 1, own), all(map(self._may_keep, cuts, cuts.values()))
         is_known = label is not None and len(groups) == 1 and not self._objects_to(eqn, rounds)
+        # If the operands may be kept, that is better than waiting for another round.
         if is_known and None not in results and not (may_keep and rounds > own):
             (group,) = groups
             for var, axis in zip(eqn.outvars, results):
@@ -155,13 +181,16 @@ class Cuts:
 
 
 class Section:
-    """The operations that compute some parts of one group, and the `inputs` that they start from.
+    """The operations that compute the `wanted` parts of one group, from the parts in `inputs`.
 
-    Plain work on whole arrays is done here too, so that its results are never held in memory.
+    Cheap work on values that are not cut is also done here, part by part, so that its results are
+    never held whole in memory.
     """
 
     def __init__(self, cuts: Cuts, group: int, wanted: list[Part]) -> None:
         self._wanted, self._steps = wanted, list[_Step]()
+        # Walk backwards from what is wanted. `missing` has the axes along which each value is still
+        # needed, and whatever is left in it at the end is an input.
         missing: dict[Var, dict[int | None, None]] = {}
         for var, axis in wanted:
             missing.setdefault(var, {})[axis] = None
@@ -187,6 +216,7 @@ class Section:
         self.inputs: list[Part] = [(var, axis) for var, axes in missing.items() for axis in axes]
 
     def __call__(self, indices: Array, inputs: Iterable[Array]) -> list[Array]:
+        """The wanted parts at `indices`, given the values of `self.inputs` at those indices."""
         values = dict(zip(self.inputs, inputs))
         for eqn, operands, results in reversed(self._steps):
             parts = zip(eqn.invars, operands)
@@ -198,7 +228,9 @@ class Section:
 
 
 def _is_made_here(eqn: JaxprEqn, cut: Cut | None, group: int, axis: int | None) -> bool:
-    if cut is not None:  # in any other form, it has been kept
+    """Whether a section should compute a result itself, and not take it as an input."""
+    # A cut value that is wanted along another axis has been kept whole, and is read from there.
+    if cut is not None:
         return (cut.group, cut.axis) == (group, axis)
     if name_of(eqn) in (*REDUCTIONS, "scan", "dot_general"):
         return False
@@ -208,9 +240,9 @@ def _is_made_here(eqn: JaxprEqn, cut: Cut | None, group: int, axis: int | None) 
 def unless_differentiated(
     fast: Callable[..., list[Array]], plain: Callable[..., list[Array]], *args: Array
 ) -> list[Array]:
-    """`fast(*args)`, with the derivative of `plain`, which gives the same results.
+    """`fast(*args)`, with the derivative of `plain`, which must give the same results.
 
-    The traced program keeps `plain`, so that must refer to no tracer.
+    The traced program holds on to `plain`, so that function must not close over a tracer.
     """
     function = jax.custom_jvp(fast)
     function.defjvp(functools.partial(jax.jvp, plain))

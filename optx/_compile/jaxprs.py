@@ -1,4 +1,14 @@
-"""Tracing a function into one flat list of operations, and running such a list."""
+"""Traces a function into one flat list of operations, and runs such a list.
+
+The rest of this package works in three steps, and this module has the tools for each:
+
+    1. `Traced` traces a function, and `flatten` inlines its calls to give a `Program`.
+    2. A feature inspects the operations (`job_of`, `link_of`, `is_pure`), and rearranges them.
+    3. `bind`, `evaluate` and `compute` run them again, as part of the caller's own trace.
+
+An *operation* is an equation of a jaxpr. A *job* is an operation that optx has labelled with a
+`Mark`, such as a whole norm, so that a feature can do it in another way.
+"""
 
 import contextlib
 import functools
@@ -24,11 +34,14 @@ from optx._trees.paths import is_none, map_paired
 
 T = TypeVar("T")
 Atom: TypeAlias = Var | Literal
-# Gives the jaxpr that is to take an operation's place, or None to keep the operation whole.
+# Tells `flatten` what to do with an operation: it returns a jaxpr to inline in the operation's
+# place, or None to keep the operation as it is.
 Rewrite: TypeAlias = Callable[[JaxprEqn], ClosedJaxpr | None]
 
 
 class Program(NamedTuple):
+    """A jaxpr as plain lists, which are easy to rearrange."""
+
     inputs: list[Var]
     constants: dict[Var, Array]
     eqns: list[JaxprEqn]
@@ -40,9 +53,11 @@ class _Output(int):
 
 
 class Traced(Generic[T]):
-    """What `function()` computes, less all that its result does not need.
+    """The jaxpr of `function(*given)`, without dead code, and a way to rebuild its result.
 
-    `jaxpr` takes as `args` the arrays that the function closes over, and then those `given` to it.
+    The jaxpr has no constants. Its inputs are `args`: first the arrays that the function closes
+    over, and then, from position `first_given`, those in `given`. The function may return any
+    pytree. Leaves that are not traced stay out of the jaxpr, and `result` puts them back.
     """
 
     def __init__(self, function: Callable[..., T], given: Sequence[Array] = ()) -> None:
@@ -65,12 +80,17 @@ class Traced(Generic[T]):
         self.first_given = len(self.args) - len(given)
 
     def result(self, outputs: Iterable[object]) -> T:
+        """Builds what the function returned, with `outputs` in place of the jaxpr's outputs."""
         arrays, count = iter(outputs), len(self._static) + len(self.jaxpr.out_avals)
         leaves = (self._static[i] if i in self._static else next(arrays) for i in range(count))
         return jax.tree.unflatten(self._structure, leaves)
 
     def pairs(self, old: Tree) -> dict[int, int]:
-        """For outputs that have a counterpart in `old`, where that is among `args`."""
+        """Maps the position of each output to that of the argument which it replaces.
+
+        `old` has the structure of the function's result, and holds the earlier values, such as the
+        parameters and the state before a step. Outputs with no earlier value are left out.
+        """
         position = {id(x): j for j, x in enumerate(self.args[: self.first_given])}
         found = {}
 
@@ -82,15 +102,16 @@ class Traced(Generic[T]):
         return found
 
     def counterparts(self, program: Program, old: Tree) -> dict[Var, Var]:
-        """The same for a flat form of `jaxpr`: from outputs to the inputs that they can replace."""
+        """`pairs` for the variables of a flattened `jaxpr`, where both have the same type."""
         pairs = ((program.outputs[i], program.inputs[j]) for i, j in self.pairs(old).items())
         return {new: x for new, x in pairs if isinstance(new, Var) and new.aval == x.aval}
 
 
 def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
-    """One list of operations, in which each scalar is computed once.
+    """Inlines every operation for which `rewrite` returns a jaxpr, at any depth.
 
-    Every operation keeps the names of the scopes around it.
+    A scalar that several leaves compute alike, such as a bias correction, is computed only once.
+    Every operation keeps the names of the scopes around it, which `job_of` and `link_of` read.
     """
     constants: dict[Var, Array] = {}
     eqns: list[JaxprEqn] = []
@@ -102,7 +123,8 @@ def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
         if is_scalar and eqn.primitive.name == "convert_element_type":
             (x,), kind = operands, type_of(results[0])
             if isinstance(x, Literal) and x.aval == kind.update(weak_type=True) != kind:
-                return [Literal(np.asarray(x.val, kind.dtype), kind)]  # a constant stays one
+                # The cast only fixes a Python number's dtype, so keep the result a literal.
+                return [Literal(np.asarray(x.val, kind.dtype), kind)]
         if is_scalar and _is_function(eqn):
             earlier = scalars.setdefault(signature(eqn, operands), results)
             if earlier is not results:
@@ -124,7 +146,9 @@ def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
                 results = emit(
                     eqn.replace(source_info=eqn.source_info.replace(name_stack=names + own)), inputs
                 )
-            else:  # the parts of a job are not that job
+            else:
+                # An inlined branch needs no index. A job's mark is dropped, so that the operations
+                # inside it are not each taken for the whole job.
                 inputs = inputs[1:] if eqn.primitive.name == "cond" else inputs
                 results = inline(body, inputs, names + (own[:-1] if job_of(eqn) else own))
             atoms.update(zip(eqn.outvars, results))
@@ -137,13 +161,13 @@ def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
 
 
 def _is_function(eqn: JaxprEqn) -> bool:
-    """Whether a second run is sure to add nothing to the first, nor to its derivative."""
+    """Whether two runs on the same operands can be merged, in the derivative too."""
     is_known = job_of(eqn) or not any(True for _ in jaxprs_in_params(eqn.params))
     return bool(is_known) and not eqn.effects and name_of(eqn) != "rng_uniform"
 
 
 def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The body of a `jit`, unless it is one of the back ends' jobs or places its arrays."""
+    """A `Rewrite` that inlines each `jit`, unless it is a job or sets shardings."""
     if eqn.primitive.name != "jit" or job_of(eqn):
         return None
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
@@ -152,18 +176,26 @@ def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 
 def branchless(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The same, and the selects in place of a branch that would need all its operands at once."""
+    """Like `called`, and also turns a back end's choice of branch or select into selects.
+
+    A branch needs all its operands at once, so it could not be split by leaf. The GPU's form of the
+    choice is the one with selects, and gives the right result on any platform.
+    """
     return branch_for("cuda", eqn) if job_of(eqn) == Mark.COND else called(eqn)
 
 
 def undifferentiated(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The same, for a step that `jax.grad` will not see."""
+    """Like `branchless`, and also drops custom derivatives, so `jax.grad` must not follow."""
     is_custom = name_of(eqn) in ("custom_jvp_call", "custom_vjp_call", "eval_jaxpr")
     return eqn.params["call_jaxpr"] if is_custom else expanded(eqn) or branchless(eqn)
 
 
 def expanded(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The body of a custom derivative or a checkpoint, which newer JAX keeps out of sight."""
+    """The body of a custom derivative or a checkpoint that is traced as `call_hi_primitive`.
+
+    That primitive has no jaxpr among its parameters, so it has to be lowered to get one. JAX 0.11.2
+    uses it for these only under upgrade flags such as `jax_remat3`.
+    """
     if name_of(eqn) != "call_hi_primitive":
         return None
     traced: Any = jax.jit(lambda *args: bind(eqn, args)).trace(*(x.aval for x in eqn.invars))
@@ -171,6 +203,7 @@ def expanded(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 
 def branch_for(platform: str, eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The branch that a `lax.platform_dependent` takes on `platform`, if `eqn` is one."""
     fits = (
         names is None or platform in names for names in eqn.params.get("branches_platforms") or ()
     )
@@ -186,7 +219,7 @@ def job_of(eqn: JaxprEqn) -> Mark | None:
 
 
 def without(program: Program, eqns: list[JaxprEqn]) -> Program:
-    """`program` less some operations, each of which gives its last operand back."""
+    """Removes `eqns` from a program. Each of them must return its last operand unchanged."""
     dropped, same = set(map(id, eqns)), dict[Var, Atom]()
 
     def current(atom: Atom) -> Atom:
@@ -203,9 +236,9 @@ def without(program: Program, eqns: list[JaxprEqn]) -> Program:
 
 
 def passed_through(eqn: JaxprEqn) -> dict[int, int]:
-    """For a `cond`: the results that are operands as they came, unless its branch is taken.
+    """For a `cond`, the results that are simply its operands when the condition is false.
 
-    It maps their positions to those of the operands, which are counted after the index.
+    It maps the positions of those results to those of the operands, not counting the branch index.
     """
     if eqn.primitive.name != "cond":
         return {}
@@ -217,6 +250,7 @@ def passed_through(eqn: JaxprEqn) -> dict[int, int]:
 
 
 def bodies(eqn: JaxprEqn) -> list[Any]:
+    """The jaxprs directly inside an operation, such as a loop's body."""
     return [body] if (body := expanded(eqn)) else [*jaxprs_in_params(eqn.params)]
 
 
@@ -238,7 +272,7 @@ def scopes_of(eqn: JaxprEqn) -> list[str]:
 
 
 def link_of(eqn: JaxprEqn) -> str | None:
-    """The name of the innermost link that an operation belongs to."""
+    """The name of the innermost link, such as `adamw`, that an operation belongs to."""
     return next((x for x in reversed(scopes_of(eqn)) if x not in Mark.__members__), None)
 
 
@@ -290,12 +324,12 @@ def type_of(atom: Atom) -> ShapedArray:
 
 
 def has_axes(atom: Atom) -> bool:
-    """Whether it has any axes."""
+    """Whether a value is an array of one or more dimensions, and not a scalar or a token."""
     return bool(getattr(atom.aval, "shape", ()))
 
 
 def signature(eqn: JaxprEqn, operands: Iterable[Hashable | Literal]) -> Hashable:
-    """Equal for two operations that do the same to the same operands."""
+    """A key that is equal for two operations that do the same to the same operands."""
     keys = (
         (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands
     )
@@ -307,7 +341,7 @@ def read(values: dict[Var, Array], atom: Atom) -> Array:
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Array]) -> list[Array]:
-    """Runs one operation again."""
+    """Runs one operation on new operands, keeping its source location and its scopes."""
     source, params = eqn.source_info, eqn.primitive.get_bind_params(eqn.params)
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
@@ -324,7 +358,10 @@ def evaluate(eqns: Iterable[JaxprEqn], values: dict[Var, Array]) -> None:
 def needed_for(
     eqns: list[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], effects: bool
 ) -> list[JaxprEqn]:
-    """The operations that `wanted` still needs, and if asked, those with `effects`."""
+    """The operations that must still run to get `wanted` from the known `values`.
+
+    With `effects`, those that are not pure are included too, unless their results are known.
+    """
     missing, needed = set(variables(wanted)) - values.keys(), []
     for eqn in reversed(eqns):
         is_wanted = (effects and not is_pure(eqn)) or not missing.isdisjoint(eqn.outvars)
@@ -337,19 +374,23 @@ def needed_for(
 def compute(
     eqns: list[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], effects: bool = False
 ) -> list[Array]:
+    """Runs only what `wanted` needs, and returns it. New results are added to `values`."""
     evaluate(needed_for(eqns, values, wanted, effects), values)
     return [read(values, x) for x in wanted]
 
 
 def zeros_for(var: Var) -> Array:
+    """Zeros with the type of `var`, including its sharding."""
     mesh = type_of(var).sharding.mesh
     with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
         return ad.zeros_like_aval(var.aval)
 
 
+# The names of the primitives in which devices communicate start with these.
 COLLECTIVES = ("all_gather", "all_to_all", "ppermute", "psum", "reduce_scatter")
 
 
 def communicates(function: Callable[[], Tree]) -> bool:
+    """Whether a function has a collective anywhere inside it."""
     eqns = (eqn for outer in Traced(function).jaxpr.eqns for eqn in within(outer))
     return any(name_of(eqn).startswith(COLLECTIVES) for eqn in eqns)

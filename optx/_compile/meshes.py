@@ -1,15 +1,11 @@
-"""Small extensions of JAX that steer how a step is spread over a mesh.
+"""Small extensions of JAX that steer how a step is spread over a mesh. None changes a result.
 
-Each does something that cannot be decided or expressed while a function is traced:
+For the matrix rules, `if_compiled_for` picks one of two programs once the number of devices is
+known. `propagate_forward`, `propagate_backward` and `placed_like` limit how far the compiler
+spreads one array's sharding to others.
 
-    if_compiled_for      picks one of two programs, once the number of devices is known
-    propagate_forward    with `propagate_backward` and `placed_like`, limits how far the compiler
-                         spreads one array's sharding to others
-    alike_on_replicas    warns if `vmap` turns a branch around a collective into a select
-    sharded_branch       takes a branch that `vmap` can batch on an explicit mesh
-
-None of them changes a result. The first two rows serve the matrix rules, the third `lookahead`, and
-the last `costly_cond`.
+For branches, `alike_on_replicas` warns if `vmap` turns one around a collective into a select, and
+`sharded_branch` takes one that `vmap` can batch on an explicit mesh.
 """
 
 import functools
@@ -40,9 +36,10 @@ def if_compiled_for(
     otherwise: Callable[..., list[Array]],
     *args: Tree,
 ) -> list[Array]:
-    """`then(*args)` if the program turns out to have the devices of `mesh`, else `otherwise`.
+    """`then(*args)` if the program is compiled for as many devices as `mesh` has.
 
-    One trace serves a `jit` with `in_shardings` and one without, so only its lowering can tell.
+    Otherwise it is `otherwise(*args)`. JAX reuses one trace for a `jit` with `in_shardings` and one
+    without, so the number of devices is known only at lowering. Both functions are traced.
     """
     leaves, structure = jax.tree.flatten(args)
 
@@ -65,7 +62,11 @@ def _lower_by_devices(
 
 class _ByDevices(Primitive):
     def is_high(self, *avals: object, **params: object) -> bool:
-        """JAX need not simplify the two programs first, since `lower_fun` does."""
+        """Tells JAX not to simplify the two programs before lowering, since `lower_fun` will.
+
+        By default, JAX 0.10.2 and 0.11.2 ask for a rule to do that if a jaxpr among the parameters
+        has a high-level primitive.
+        """
         return False
 
 
@@ -79,22 +80,31 @@ mlir.register_lowering(_by_devices, _lower_by_devices)  # type: ignore[arg-type]
 
 
 def propagate_forward(x: Array) -> Array:
-    """`x`, whose sharding reaches what is computed from it, but is not changed by that."""
+    """Returns `x`. Its sharding may spread to what is computed from it, but not the other way.
+
+    On an automatic mesh the compiler shards all the operands of an operation alike. Without this,
+    stacking several leaves would give them all one sharding.
+    """
     return _one_way.bind(x, is_forward=True)
 
 
 def propagate_backward(x: Array) -> Array:
-    """`x`, which takes the sharding of what it meets next, and does not pass on its own."""
+    """Returns `x`. It may take the sharding of what uses it, but does not pass on its own."""
     return _one_way.bind(x, is_forward=False)
 
 
 def placed_like(x: Array, template: Array) -> Array:
-    """`x`, sharded as the compiler shards `template`, which has its shape."""
+    """Returns `x`, sharded as the compiler shards `template`, which has the same shape.
+
+    `shard_alike` cannot do this. JAX 0.10.2 puts all its calls on arrays of one shape into a single
+    group, and JAX 0.11.2 no longer has `jax.experimental.shard_alike`.
+    """
     if x is template:
         return x
     if not is_traced(x) and not is_traced(template):
         return x if x.sharding == template.sharding else jax.device_put(x, template.sharding)
-    # The compiler would fold a constant False, and forget the template, before it shards anything.
+    # A select ties the two shardings together. Its condition is always false, but not a constant:
+    # the compiler would fold that, and forget the template, before it shards anything.
     never = abs(lax.stop_gradient(template).real.astype(jnp.float32)) < 0
     return jnp.where(never, jnp.zeros((), x.dtype), propagate_backward(x))
 
@@ -118,9 +128,10 @@ mlir.register_lowering(_one_way, _lower_one_way)
 
 
 def alike_on_replicas(condition: Array) -> Array:
-    """`condition`, with a warning if `vmap` gives each device one of its own.
+    """Returns `condition`, and warns if `vmap` gives each device a condition of its own.
 
-    That may happen long after the step is traced, and only a primitive gets to hear of it.
+    JAX then runs both sides of the branch, with their collectives, on every step. The `vmap` may
+    come long after the step is traced, so only a primitive's batching rule can notice it.
     """
     return _alike_p.bind(condition)
 
@@ -146,7 +157,12 @@ batching.fancy_primitive_batchers[_alike_p] = _batch_alike
 
 
 def sharded_branch(condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """The branch sees its operands without their shardings, and the work inside it with them."""
+    """A branch that `vmap` can batch on an explicit mesh.
+
+    `vmap` turns a `lax.cond` with a batched condition into selects. In JAX 0.10.2 and 0.11.2 those
+    raise an error if the condition is not sharded like the results. So the `cond` here is given
+    operands whose types have no shardings, and the work inside it gets the shardings back.
+    """
     traced = Traced(lambda: branch(condition, then, otherwise))
     program = flatten(traced.jaxpr, lambda eqn: None)
     values = program.constants | dict(zip(program.inputs, traced.args))
@@ -160,6 +176,7 @@ def sharded_branch(condition: Array, then: Callable[[], T], otherwise: Callable[
 
 
 def _switch(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
+    """Runs a traced `cond` with automatic mesh axes, and its branches with explicit ones."""
     sharded = {i: x for i, x in enumerate(operands) if is_explicit(x)}
     mesh = jax.typeof(next(iter(sharded.values()))).sharding.mesh
     specs = ({i: jax.typeof(x).sharding.spec for i, x in sharded.items()},)

@@ -1,4 +1,9 @@
-"""Orders a step's copies to and from host memory, so that the device holds one leaf's at a time."""
+"""Orders the copies that `offload` makes, so that the device holds one leaf's state at a time.
+
+As traced, the step fetches all of the state from host memory, updates it, and sends it all back.
+Here it is regrouped by leaf, using `stages.py`, and each leaf's fetch is made to wait until the
+leaf before it has been stored.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -26,6 +31,7 @@ T = TypeVar("T")
 
 
 def leaf_by_leaf(function: Callable[[], T]) -> T:
+    """Computes `function()` one leaf at a time, unless side effects forbid reordering it."""
     traced = Traced(function)
     if has_side_effects(traced.jaxpr):
         return traced.result(jaxpr_as_fun(traced.jaxpr)(*traced.args))
@@ -33,9 +39,11 @@ def leaf_by_leaf(function: Callable[[], T]) -> T:
 
 
 class _InTurn(Scheduler):
+    """Runs each leaf only once the state of the one before is back in host memory."""
+
     def __call__(self, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
         program = flatten(jaxpr, branchless)
-        # A leaf waits for its state, so it need not wait for another leaf too.
+        # Each leaf already waits for its state, so the back end's own ordering is not needed.
         program = without(program, [x for x in program.eqns if job_of(x) == Mark.WAIT])
         if jaxpr.effects and any(map(is_on_host, args)):
             program = program._replace(eqns=[*map(_unordered, program.eqns)])
@@ -49,7 +57,7 @@ class _InTurn(Scheduler):
         for leaf in leaves:
             inputs = [values[var] for var in leaf.inputs]
             if self._stored and any(map(is_on_host, inputs)):
-                # Else XLA may start every copy at once, and the device would hold them all.
+                # Without this wait, XLA may start every copy at once, and fill the device.
                 done, inputs = _wait_in_host_memory([values[var] for var in self._stored], inputs)
                 values.update(zip(self._stored, done))
             values.update(zip(leaf.outputs, self._jitted(leaf)(*inputs)))
@@ -57,7 +65,10 @@ class _InTurn(Scheduler):
 
 
 def _wait_in_host_memory(done: list[Array], due: list[Array]) -> tuple[list[Array], list[Array]]:
-    """Makes those of `due` that are on the host wait for `done`. Use both results, or XLA won't."""
+    """Makes those arrays of `due` that are on the host wait for `done`.
+
+    The caller must go on with both of the returned lists, or XLA may drop the wait.
+    """
     waiting = {i: x for i, x in enumerate(due) if is_on_host(x)}
     done, ready = in_order(done, [*waiting.values()], _barrier)
     waiting = dict(zip(waiting, ready))
@@ -71,13 +82,20 @@ def _barrier(arrays: Tree) -> Tree:
 
 @_barrier.defjvp
 def _barrier_jvp(primals: Tree, tangents: Tree) -> Tree:
-    """Derivatives go round it, since JAX cannot transpose a barrier on host memory."""
+    """Derivatives bypass the barrier.
+
+    JAX 0.10.2 and 0.11.2 fail to transpose a barrier on arrays in host memory.
+    """
     placed = jax.tree.map(lambda t: t if t.dtype == jax.dtypes.float0 else on_host(t), *tangents)
     return _barrier(*primals), placed
 
 
 def _unordered(eqn: JaxprEqn) -> JaxprEqn:
-    """A print or a debug callback without its token, which JAX cannot lower beside host memory."""
+    """Makes an ordered print or debug callback unordered, and leaves other operations alone.
+
+    JAX 0.10.2 and 0.11.2 fail to lower a program that has both an ordering token and arrays in host
+    memory.
+    """
     if name_of(eqn) == "debug_callback":
         (plain,) = jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
         return eqn.replace(params=eqn.params | {"effect": plain})

@@ -1,4 +1,9 @@
-"""Integers in a dtype that can be moved, gathered and sliced, but not added: that of a key."""
+"""Hides the indices of a `Rows` in a dtype that can be moved and sliced, but not added.
+
+A `Rows` is a pytree, so `psum`, or a `tree.map` that sums gradients, would add up its indices along
+with its values, and the wrong rows would be trained. JAX refuses arithmetic on random keys. Storing
+the indices as keys turns that mistake into an error.
+"""
 
 import functools
 from typing import Any
@@ -8,23 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-# JAX's error for an operation quotes the name of the dtype.
+# JAX's error quotes the name of the dtype, so the name says how to mend the mistake.
 _TAG = "the indices of an optx.Rows. To sum Rows, concatenate or all_gather(tiled=True)"
 
 
 @functools.cache
 def _implementation(bits: int) -> Any:
+    """A kind of key that holds one integer of this width, and cannot make random numbers."""
     nothing: Any = dict.fromkeys(("seed", "split", "random_bits", "fold_in"))
     return define_prng_impl(key_shape=(bits // 32,), name=f"rows{bits}", tag=_TAG, **nothing)
 
 
 def sealed(x: Any) -> Any:
-    """Anything but an array of integers is left as it is, such as a sharding."""
+    """Hides an array of integers. Anything else, such as a sharding, is returned as it is."""
     if not hasattr(x, "dtype") or not jax.dtypes.issubdtype(x.dtype, jnp.integer):
         return x
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(dtype=jax.eval_shape(sealed, x).dtype)
-    limits = jnp.iinfo(jnp.result_type(int))  # an index that is out of range must stay so
+    # Clip before the cast, so that an index which is out of range cannot wrap round into range.
+    limits = jnp.iinfo(jnp.result_type(int))
     low, high = max(limits.min, np.iinfo(x.dtype).min), min(limits.max, np.iinfo(x.dtype).max)
     x = jnp.asarray(x.clip(x.dtype.type(low), x.dtype.type(high)), int)
     return jax.random.wrap_key_data(
@@ -33,6 +40,7 @@ def sealed(x: Any) -> Any:
 
 
 def unsealed(x: Any) -> Any:
+    """Gives back the integers that `sealed` hid. Anything else is returned as it is."""
     if not isinstance(x, jax.Array) or not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x
     words = jax.random.key_data(x)

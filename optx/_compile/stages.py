@@ -31,7 +31,11 @@ from optx._compile.jaxprs import Program, bind, compute, has_axes, job_of, name_
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafFunction:
-    """All that one stage does to one leaf. It equals that of any leaf that is treated alike."""
+    """All that one stage does to one leaf.
+
+    Two are equal if they do the same operations on the same types, so that a model's many similar
+    leaves can share one trace or one native loop.
+    """
 
     inputs: list[Var]
     eqns: list[JaxprEqn]
@@ -39,6 +43,7 @@ class LeafFunction:
 
     @functools.cached_property
     def _key(self) -> Hashable:
+        """The function, with each variable replaced by its number in order of appearance."""
         numbers = {var: i for i, var in enumerate(self.inputs)}
         steps = []
         for eqn in self.eqns:
@@ -55,6 +60,8 @@ class LeafFunction:
 
 
 class Stage(NamedTuple):
+    """Operations for the whole tree, and then leaf functions that are independent."""
+
     tree: list[JaxprEqn]  # these run first
     leaves: list[LeafFunction]
 
@@ -62,7 +69,11 @@ class Stage(NamedTuple):
 def split(
     program: Program, for_tree: Callable[[JaxprEqn], bool] = lambda eqn: False
 ) -> list[Stage]:
-    """A branch, and the operations `for_tree`, are the tree's, even if they take one leaf."""
+    """Sorts a program's operations into stages.
+
+    Branches, and operations for which `for_tree` is true, go to the tree even if they touch only
+    one leaf.
+    """
     eqns = program.eqns
     leaf_of = _leaves(eqns, lambda eqn: name_of(eqn) == "cond" or for_tree(eqn))
     maker = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
@@ -70,6 +81,7 @@ def split(
     stage_of = _stage_numbers(eqns, sources, leaf_of)
 
     places = list(zip(stage_of, leaf_of))
+    # A leaf function must return whatever is used outside it.
     exported = {x for x in program.outputs if isinstance(x, Var)}
     parts = collections.defaultdict(list)
     for place, eqn in zip(places, eqns):
@@ -91,7 +103,11 @@ def split(
 
 
 def _leaves(eqns: list[JaxprEqn], for_tree: Callable[[JaxprEqn], bool]) -> list[Var | None]:
-    """For each operation, an array that stands for its leaf, or None if it is the tree's."""
+    """For each operation, an array that stands for its leaf, or None if it belongs to the tree.
+
+    This is a union-find over the arrays. An operation with one array as its result joins that array
+    and its operands into one leaf.
+    """
     parent: dict[Var, Var] = {}
 
     def find(var: Var) -> Var:
@@ -117,9 +133,14 @@ def _leaves(eqns: list[JaxprEqn], for_tree: Callable[[JaxprEqn], bool]) -> list[
 def _stage_numbers(
     eqns: list[JaxprEqn], sources: list[list[int]], leaf_of: list[Var | None]
 ) -> list[int]:
-    """The tree's operations run as early as they can, and a leaf's as late."""
+    """The stage of each operation. `sources` lists the operations whose results each one uses.
+
+    The tree's operations run as early as they can, and a leaf's as late as they can. That gathers a
+    leaf's work into few functions, so that few arrays are kept between stages.
+    """
 
     def wait(source: int, user: int) -> bool:
+        """Whether `user` must be in a later stage than `source`."""
         return leaf_of[source] is not None and leaf_of[source] is not leaf_of[user]
 
     stages: list[int] = []
@@ -141,17 +162,19 @@ def _stage_numbers(
 
 
 class Scheduler(abc.ABC):
-    """Runs the stages of one jaxpr in order."""
+    """Runs the stages of one jaxpr in order. A subclass decides how the leaves are run."""
 
     def __init__(self) -> None:
-        self._jitted = functools.cache(_jitted)  # leaves that are treated alike share one trace
+        # Leaves that are treated alike share one trace.
+        self._jitted = functools.cache(_jitted)
 
     @abc.abstractmethod
     def __call__(self, jaxpr: ClosedJaxpr, *args: Array) -> list[Array]:
         """Arranges `jaxpr` in stages, and runs them."""
 
     @abc.abstractmethod
-    def for_branches(self, cond: JaxprEqn) -> "Scheduler": ...
+    def for_branches(self, cond: JaxprEqn) -> "Scheduler":
+        """A new scheduler for the jaxprs inside `cond`."""
 
     @abc.abstractmethod
     def run_leaves(self, leaves: list[LeafFunction], values: dict[Var, Array]) -> None:
@@ -167,9 +190,11 @@ class Scheduler(abc.ABC):
         return [read(values, x) for x in program.outputs]
 
     def tree_step(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        """Runs one of the tree's operations. Each side of a branch is scheduled in its turn."""
         if eqn.primitive.name != "cond" or eqn.params.get("branches_platforms"):
             return bind(eqn, args)
-        # As operands, replicated arrays would come to vary with the index under `shard_map`.
+        # The branches close over their arrays. Under `shard_map`, a replicated array that was
+        # passed as an operand would be typed as varying wherever the index does.
         scheduler = self.for_branches(eqn)
         branches = [functools.partial(scheduler, x, *args[1:]) for x in eqn.params["branches"]]
         with eqn.ctx.manager:

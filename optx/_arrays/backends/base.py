@@ -1,4 +1,8 @@
-"""What a back end chooses, and the choices that suit most hardware."""
+"""The `Backend` table, which lists the jobs that are best done differently on different hardware.
+
+Its defaults, defined here, suit most hardware. `cpu.py`, `gpu.py` and `tpu.py` each replace a few,
+and `dispatch.py` picks among them when a step is lowered. So no rule has to name a platform.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -31,8 +35,10 @@ def no_dependency(earlier: list[Array], x: Array) -> Array:
 
 
 def behind_barrier(function: Callable[[], T]) -> T:
+    """Calls `function`, and keeps the compiler from fusing its work into what uses the results."""
     leaves, structure = jax.tree.flatten(function())
-    # Under `shard_map`, one barrier would make a replicated array vary with the others.
+    # Under `shard_map`, JAX 0.10.2 types all the results of a barrier as varying if any operand is.
+    # So arrays that vary along different axes get separate barriers. JAX 0.11.2 does not need this.
     for axes in dict.fromkeys(map(varying_axes, leaves)):
         alike = lax.optimization_barrier(
             {i: x for i, x in enumerate(leaves) if varying_axes(x) == axes}
@@ -46,10 +52,10 @@ def read_layer(x: Array, index: Array, axis: int) -> Array:
 
 
 def split_key(key: Array, count: int) -> list[Array]:
-    """`count` keys for rounding, each held in memory.
+    """Makes `count` keys for rounding, behind a barrier so that each is held in memory.
 
-    Otherwise the compiler would work each out inside the kernel that uses it. No two kernels would
-    then be alike, and it would compile one for every leaf in place of one for every shape.
+    Otherwise the compiler would compute each key inside the kernel that uses it. No two kernels
+    would then be alike, and it would compile one for every leaf in place of one for every shape.
     """
     offsets = GOLDEN * np.arange(1, count + 1, dtype=np.uint32)
     return [key + offset for offset in lax.optimization_barrier(list(offsets))]
@@ -57,25 +63,27 @@ def split_key(key: Array, count: int) -> list[Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """One kind of hardware's way to do each job. All give the same result, up to rounding."""
+    """How one kind of hardware does each job. All give the same results, up to rounding."""
 
     # The names under which JAX lowers for it.
     platforms: tuple[str, ...]
-    # Acts on a condition that guards a pass over some of the state.
+    # Branches or selects, on a condition that says whether to update some of the state.
     cond: Cond = branch
     # Branches around work in which devices communicate.
     collective_cond: Cond = branch
-    # Takes the joint norm of some arrays without overflow. If asked, alike ones share a sum.
+    # Takes the joint norm of some arrays without overflow. The flag lets similar arrays share a
+    # sum.
     norm: Callable[[list[Array], bool], Norm] = one_pass_norm
-    # The same for arrays that are computed and used up in one kernel, such as updates.
+    # The same, for arrays such as updates, which should be measured without being written out.
     passing_norm: Callable[[list[Array], bool], Norm] = one_sum_norm
-    # Gives the form of a scalar that small leaves should read.
+    # Returns a scalar in a form that lets the small leaves which read it share a kernel.
     scalar_for_small_leaves: Callable[[Array], Array] = as_it_is
-    # Reduces an array in one of two ways, of which the plain one is right wherever it is finite.
+    # Given `(plain, careful, x)`, returns `careful(x)`. It may use the faster `plain(x)` if that is
+    # finite, since the two then agree.
     reduce: Callable[[Reduction, Reduction, Array], Array] = always_careful
-    # Holds the work on an array back until earlier arrays are ready.
+    # Given `(earlier, x)`, returns `x`. It may delay the work on `x` until `earlier` is ready.
     add_dependency: Callable[[list[Array], Array], Array] = no_dependency
-    # Calls a function, none of whose work may be fused into that which uses its results.
+    # Calls a function, and finishes its work before anything that uses its results begins.
     finish_first: Callable[[Callable[[], Tree]], Tree] = behind_barrier
     # Read and write an array at one index of an axis, in a loop over that axis.
     read_layer: Callable[[Array, Array, int], Array] = read_layer

@@ -1,7 +1,11 @@
-"""A CPU, where XLA runs one loop for each result, and writes out whatever two loops share.
+"""The back end for a CPU.
 
-`tests/integration/test_compiled.py` holds each of these choices through the scratch memory that it
-saves.
+XLA's CPU compiler makes one loop for each result, and writes out any array that two loops share. It
+also removes optimization barriers before it fuses loops. Most of this module works around those
+habits, to keep temporaries out of memory.
+
+These are workarounds for the XLA in JAX 0.10.2. `tests/integration/test_compiled.py` checks them
+through the scratch memory that they save.
 """
 
 from collections.abc import Callable
@@ -28,16 +32,18 @@ def _is_large(x: Array) -> bool:
 
 
 def is_worth_waiting_for(x: Array) -> bool:
+    """Whether `x` is large enough to be ordered, and not on a mesh."""
     # On a mesh, each wait would be a collective.
     return is_traced(x) and _is_large(x) and jax.typeof(x).sharding.mesh.size <= 1
 
 
 def add_dependency(earlier: list[Array], x: Array) -> Array:
-    """`x`, made to depend on one element of each of the `earlier` arrays.
+    """Returns `x`, made to depend on one element of each of the `earlier` arrays.
 
     The runtime starts loops in the order that they become ready: the moments of every leaf, then
     every parameter. So each moment has left the cache by the time that it is read back, and the
-    temporaries of all leaves are alive at once. A leaf that waits for the one before avoids both.
+    temporaries of all leaves are alive at once. Making each leaf wait for the one before avoids
+    both.
     """
     numbers = [y for y in earlier if y.size and jnp.issubdtype(y.dtype, jnp.number)]
     if not numbers:
@@ -50,7 +56,10 @@ def add_dependency(earlier: list[Array], x: Array) -> Array:
 
 
 def careful_if_needed(plain: Reduction, careful: Reduction, x: Array) -> Array:
-    """XLA sums plain squares twice as fast as anything more."""
+    """Tries the `plain` reduction first, and runs the `careful` one only if that is not finite.
+
+    XLA sums plain squares twice as fast as squares that are scaled first.
+    """
     if not is_worth_waiting_for(x):
         return careful(x)
     result = plain(x)
@@ -58,8 +67,12 @@ def careful_if_needed(plain: Reduction, careful: Reduction, x: Array) -> Array:
 
 
 def two_pass_norm(arrays: list[Array], together: bool) -> Norm:
-    """Reads the arrays again only if they are not finite, or are beyond about 1e19 or 1e-13."""
-    # For one small array, a branch costs more than it saves. On an explicit mesh, `vmap` fails.
+    """Sums the plain squares, and reads the arrays again only if that sum is out of range.
+
+    In float32 that happens if the norm is above about 1e19, below about 1e-13, or not finite.
+    """
+    # For one small array, a branch costs more than it saves. On an explicit mesh, JAX 0.10.2 and
+    # 0.11.2 can fail to `vmap` a branch.
     if (len(arrays) <= 1 and not any(map(_is_large, arrays))) or is_explicit(arrays):
         return one_pass_norm(arrays)
     arrays = tiny_joined(arrays) if together else arrays
@@ -70,7 +83,11 @@ def two_pass_norm(arrays: list[Array], together: bool) -> Norm:
 
 
 def _sum_of_squares(arrays: list[Array], rescale: Array | None) -> Array:
-    """XLA writes a float16 array out in float32 before it sums it, so those go one at a time."""
+    """The sum over all the arrays, which are first multiplied by `rescale` if it is given.
+
+    XLA writes a float16 array out in float32 before it sums it. Large ones therefore take turns, so
+    that only one such copy exists at a time.
+    """
     total, earlier = jnp.zeros((), scalar_dtype(arrays)), list[Array]()
     for x in arrays:
         waits = x.dtype == jnp.float16 and is_worth_waiting_for(x)
@@ -83,19 +100,26 @@ def _sum_of_squares(arrays: list[Array], rescale: Array | None) -> Array:
 def _sum_for_one(x: Array, rescale: Array | None, earlier: list[Array]) -> Array:
     x = add_dependency(earlier, x)
     if rescale is not None or is_narrow(x):
-        # XLA stores a widened array or a broadcast factor that it sees shared with other work.
+        # Without the barrier, XLA would share the widened array or the broadcast factor with other
+        # work, and so write it out.
         x, rescale = lax.optimization_barrier((x, rescale))
     return jnp.sum(square(widen(x) if rescale is None else widen(x) * rescale))
 
 
 def in_a_branch(function: Callable[[], Tree]) -> Tree:
-    """A barrier would be gone before loops are fused. A branch that is always taken stays."""
+    """Calls `function` in a branch that is always taken, so that nothing is fused with it.
+
+    A barrier would not do, since XLA removes those before it fuses loops.
+    """
     always = lax.optimization_barrier(True)
     return lax.cond(always, function, lambda: jax.tree.map(jnp.zeros_like, function()))
 
 
 def read_as_bits(x: Array, index: Array, axis: int) -> Array:
-    """XLA would widen all of a 16-bit array to read or write a part. Integers it leaves alone."""
+    """Reads one layer, treating a 16-bit float array as integers.
+
+    XLA would widen all of a 16-bit float array to read or write a part. It leaves integers alone.
+    """
     if not _is_half(x):
         return read_layer(x, index, axis)
     x, index = lax.optimization_barrier((x, index))  # so that the cast stays inside the loop
@@ -103,6 +127,7 @@ def read_as_bits(x: Array, index: Array, axis: int) -> Array:
 
 
 def write_as_bits(x: Array, layer: Array, index: Array, axis: int) -> Array:
+    """Writes one layer, treating a 16-bit float array as integers, as `read_as_bits` does."""
     bits = jnp.uint16 if _is_half(x) else x.dtype
     return lax.dynamic_update_slice_in_dim(x.view(bits), layer.view(bits), index, axis).view(
         x.dtype
@@ -114,7 +139,10 @@ def _is_half(x: Array) -> bool:
 
 
 def split_key(key: Array, count: int) -> list[Array]:
-    """The usual keys, but for one in a billion. A barrier would be gone before loops are fused."""
+    """Makes the same keys as the default `split_key`, except for about one in a billion.
+
+    The default's barrier would be gone before loops are fused, so a remainder takes its place.
+    """
     return [_key_at(key, offset) for offset in GOLDEN * np.arange(1, count + 1, dtype=np.uint32)]
 
 

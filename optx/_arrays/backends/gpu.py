@@ -1,7 +1,9 @@
-"""A GPU, where a step is bound by memory and by the number of kernels.
+"""The back end for a GPU, where a step is bound by memory and by the number of kernels.
 
 A conditional makes XLA copy the predicate to the host and wait, so the host cannot queue the next
 kernels. It also splits one fused pass over memory into several. Selects do neither.
+
+These choices are for the XLA in JAX 0.11.2, with which `make accelerators` checks their counts.
 """
 
 from collections.abc import Callable
@@ -18,12 +20,20 @@ T = TypeVar("T")
 
 
 def from_a_vector(x: Array) -> Array:
-    """XLA merges kernels of one shape if they share an operand that is not a scalar."""
+    """Returns the scalar `x`, read out of a vector.
+
+    XLA merges kernels of one shape only if they share an operand that is not a scalar. This gives
+    small leaves such an operand.
+    """
     return lax.optimization_barrier(jnp.stack([x, x]))[0]
 
 
 def idle_first(condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """XLA removes the copies of the true branch first, and the usual one must have none."""
+    """A branch with its two sides swapped, so that the usual, idle side is the true one.
+
+    XLA removes the copies from the true side first, and the side that most steps take must have
+    none.
+    """
     return branch(~condition, otherwise, then)
 
 
@@ -33,5 +43,6 @@ GPU = Backend(
     collective_cond=idle_first,
     norm=two_scale_norm,
     scalar_for_small_leaves=from_a_vector,
-    matmul_dtype="float16",  # it has the mantissa of TF32, which float32 products use if they can
+    # float16 has the mantissa of TF32, which float32 products use on a GPU if they can.
+    matmul_dtype="float16",
 )

@@ -1,6 +1,11 @@
-"""`fused`: each leaf's function of a traced step, as one C++ loop on a CPU.
+"""The workings of `fused`, which runs each leaf's part of a step as one C++ loop on a CPU.
 
-`emit.py` writes a function out as the body of a loop, `build.py` compiles and caches it, and
-`driver.cc` runs it over many leaves on XLA's threads. `runner.py` puts those calls in a step, and
-`primitive.py` decides, when the step is lowered, whether they can serve.
+XLA's CPU compiler makes a loop for each result, so a step reads the same arrays several times. One
+loop that writes all of a leaf's results reads them once.
+
+    runner.py    decides whether loops can be used, and puts the calls into the step
+    emit.py      writes a leaf's function out as a loop, using the functions in `loop.h`
+    build.py     compiles that source, and caches the result
+    driver.cc    runs a loop over many leaves, on XLA's threads
+    report.py    tells `summary` which leaves run natively
 """

@@ -1,4 +1,11 @@
-"""Compiles C++ with the system's compiler, and keeps the results in the user's cache folder."""
+"""Compiles the C++ of `fused` with the system's compiler, and caches the libraries.
+
+There are two kinds of library. The *driver* is built once, and is the only one that XLA knows of.
+Each *loop* is registered with the driver, which calls it by name.
+
+Loading a library runs its code, so the cache is used only if no other user can write to it. Without
+a cache, each process builds what it needs in a temporary folder.
+"""
 
 import contextlib
 import ctypes
@@ -20,7 +27,7 @@ TARGET = "optx_fused"  # the driver's name in a compiled step
 _HERE = pathlib.Path(__file__).parent
 # The last two undo options that `CXX` may bring along.
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w", "-fvisibility=default", "-fno-fast-math")
-# No fast-math: these change neither a result nor the order of any arithmetic.
+# Unlike fast-math, these flags change neither a result nor the order of any arithmetic.
 _LOOP_FLAGS = (
     *("-O2", "-funroll-loops", "-march=native", "-fopenmp-simd", "-fwrapv"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
@@ -33,8 +40,10 @@ class BuildError(Exception):
 
 
 def driver() -> ctypes.CDLL:
-    """Builds the driver if need be, and tells XLA of it."""
-    with _DRIVER_LOCK:  # XLA takes only one, and a second copy would have its own table of loops
+    """Builds the driver if need be, and registers it with XLA."""
+    # Two threads must not both load it. XLA would call one copy, and the loops that were registered
+    # with the other would be missing.
+    with _DRIVER_LOCK:
         return _driver()
 
 
@@ -56,6 +65,7 @@ def load_loop(source: str) -> str:
 
 
 def compiler() -> tuple[str, ...]:
+    """The command that runs the C++ compiler, from `CXX` if that is set."""
     try:
         return tuple(shlex.split(os.environ.get("CXX", ""))) or ("c++",)
     except ValueError as error:
@@ -69,6 +79,7 @@ def identify(command: tuple[str, ...]) -> bytes:
 
 
 def _library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+    """Loads the library for `source` from the cache, or else builds it."""
     command, header = compiler(), (_HERE / "loop.h").read_text()
     inputs = source, header, command, _FLAGS, flags, identify(command), jaxlib.__version__
     key = _digest(repr(inputs).encode())
@@ -82,7 +93,8 @@ def _library(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
             built = pathlib.Path(scratch, f"{key}.so")
             options = *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-", "-o", str(built)
             _run([*command, *options], source)
-            with contextlib.suppress(OSError):  # without a cache, the next process builds again
+            # If the cache cannot be written, load the library from where it was built.
+            with contextlib.suppress(OSError):
                 return _load(_store(built.read_bytes(), _cache(), key))
             return _load(built)
     except OSError as error:
@@ -94,7 +106,7 @@ def _load(file: pathlib.Path) -> ctypes.CDLL:
 
 
 def _cache() -> pathlib.Path:
-    """The folder of builds, unless someone else could put code there."""
+    """The cache folder. It raises `OSError` if there is none, or if others could write to it."""
     users = os.environ.get("XDG_CACHE_HOME", "")
     users = users if os.path.isabs(users) else os.path.expanduser("~/.cache")
     cache = pathlib.Path(os.path.expanduser(os.environ.get("OPTX_CACHE_DIR") or f"{users}/optx"))
@@ -108,19 +120,25 @@ def _cache() -> pathlib.Path:
 
 
 def _is_private(path: pathlib.Path, unless: int = 0) -> bool:
+    """Whether only this user or root can write to `path`.
+
+    Others may have write permission if the mode has the bit `unless`.
+    """
     info = path.lstat()
     is_shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not info.st_mode & unless
     return info.st_uid in (0, os.geteuid()) and not is_shared
 
 
 def _store(contents: bytes, cache: pathlib.Path, key: str) -> pathlib.Path:
+    """Adds a library to the cache in one atomic step, since processes may share the folder."""
     target = cache / f"{key}-{_digest(contents)}.so"
     with tempfile.TemporaryDirectory(dir=cache) as scratch:  # a full disk leaves nothing behind
         file = pathlib.Path(scratch, key)
         file.write_bytes(contents)
         file.chmod(0o600)
         try:
-            target.hardlink_to(file)  # unlike a rename, it spares one that another host has mapped
+            # Unlike a rename, a link never replaces a file that another host may have loaded.
+            target.hardlink_to(file)
         except FileExistsError:
             if not _is_private(target) or target.read_bytes() != contents:
                 file.replace(target)

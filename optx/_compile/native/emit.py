@@ -78,13 +78,19 @@ _FLOATS = {name: f"__builtin_{name}{{f}}({{0}})" for name in _LIBRARY.split()} |
 
 
 def expression(eqn: JaxprEqn, operands: list[str], literals: list[Literal | None]) -> str | None:
-    """One element of the result of `eqn`, if a loop can compute it."""
+    """The C++ for one element of the result of `eqn`, or None if a loop cannot compute it.
+
+    `operands` are the C++ names of its operands, and `literals` the values of those that are
+    constants.
+    """
     source, result = (type_of(x).dtype for x in (eqn.invars[-1], eqn.outvars[0]))
     name, is_float = eqn.primitive.name, jnp.issubdtype(source, jnp.floating)
     form = _special_form(eqn, source, result, literals)
-    if name == "select_n":  # which keeps every bit
+    # A select changes no bits, so its result needs no rounding to bfloat16.
+    if name == "select_n":
         is_binary = len(operands) == 3 and type_of(eqn.invars[0]).dtype == bool
         return "{0} ? {2} : {1}".format(*operands) if is_binary else None
+    # With `out_dtype` the result has another type, but C++ would multiply in that of the operands.
     if name == "mul" and any(type_of(x).dtype != result for x in eqn.invars):
         return None  # with `out_dtype`, where C++ would multiply in the operands' type
     form = form or _ANY_TYPE.get(name) or (_FLOATS if is_float else _INTEGERS).get(name)
@@ -97,12 +103,13 @@ def expression(eqn: JaxprEqn, operands: list[str], literals: list[Literal | None
 def _special_form(
     eqn: JaxprEqn, source: np.dtype, result: np.dtype, literals: list[Literal | None]
 ) -> str | None:
-    """For the primitives whose form depends on their parameters, dtypes or constants."""
+    """The template for a primitive whose C++ depends on its parameters, dtypes or constants."""
     known = [None if x is None else np.asarray(x.val).item() for x in literals]
     match eqn.primitive.name:
         case "not":
             return "!{0}" if source == np.bool_ else "~{0}"
-        case "convert_element_type":  # C++ leaves undefined a float that an integer cannot hold
+        # In C++ it is undefined to convert a float that the integer type cannot hold.
+        case "convert_element_type":
             is_undefined = result.kind in "iu" and source.kind not in "biu"
             return None if is_undefined else f"{TYPES[result]}({{0}})"
         case "bitcast_convert_type" if source.itemsize == result.itemsize > 2:
@@ -121,16 +128,21 @@ def _special_form(
         ):
             return "{0} >> {1}"
         case "max" | "min":
+            # Against a constant that is neither zero nor NaN, one instruction is enough.
             function = "at_least" if eqn.primitive.name == "max" else "at_most"
             limit = next((i for i, x in enumerate(known) if x is not None and abs(x) > 0), None)
             return None if limit is None else f"{function}({{{1 - limit}}}, {{{limit}}})"
     return None
 
 
+# Primitives that only call a jaxpr, with the name of the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# Primitives that leave each element as it is.
 _UNCHANGED = ("broadcast_in_dim", "copy", "stop_gradient", "name")
+# Prefixes of the primitives that are known not to be element-wise, and so deserve no warning.
 _ACROSS = ("cum", "dot_general", "reduce", "rev", "sort", "transpose", "while", "scan", "cond")
-_MOST_SPECIALISED = 2  # conditions, each of which doubles the code
+# The most conditions for which a loop is specialised. Each doubles the size of the code.
+_MOST_SPECIALISED = 2
 
 
 class NotElementwiseError(Exception):
@@ -142,27 +154,38 @@ class UnknownPrimitiveError(NotElementwiseError):
 
 
 class Loop(NamedTuple):
+    """The source of a loop, and what to pass to it for one leaf."""
+
     source: str
     order: list[int]  # the function's inputs as the loop takes them, with the arrays first
     constants: list[float]
 
 
 class _Value(NamedTuple):
+    """A value in the loop: its C++ name, and the literal that it came from if it is a constant."""
+
     name: str
     literal: Literal | None = None
 
 
 def norm_source(dtype: np.dtype) -> str | None:
+    """The source of a loop that sums squares for a norm, or None if there is none for `dtype`."""
     if dtype not in (BFLOAT16, np.float32, np.float64):
         return None
     return _source([], [f"sum_squares<{_stored_type(dtype)}>(chunk);"])
 
 
 def emit(leaf: LeafFunction, replaces: Sequence[int | None]) -> Loop:
-    """`replaces` has, for each output, the input whose buffer it is written over, if any."""
+    """Writes the loop for a leaf's function, or raises `NotElementwiseError`.
+
+    `replaces` gives, for each output, the position of the input whose buffer it overwrites, or
+    None.
+    """
     order = sorted(range(len(leaf.inputs)), key=lambda i: not has_axes(leaf.inputs[i]))
     if not order or not has_axes(first := leaf.inputs[order[0]]):
-        raise NotElementwiseError("")  # it only fills an array, which XLA need not even store
+        # The function only fills an array, which XLA need not even store. The message is empty so
+        # that `summary` does not report it.
+        raise NotElementwiseError("")
     writer = _Writer(type_of(first).shape)
     values = {leaf.inputs[i]: writer.load(leaf.inputs[i], slot) for slot, i in enumerate(order)}
     writer.run(leaf.eqns, values)
@@ -174,6 +197,8 @@ def emit(leaf: LeafFunction, replaces: Sequence[int | None]) -> Loop:
 
 
 class _Writer:
+    """Collects the lines of one loop: those that run once, for each row, and for each element."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.constants: list[float] = []
         self.unknown: list[str] = []  # the primitives that it could not write
@@ -182,11 +207,13 @@ class _Writer:
         self._once: list[str] = []
         self._each_row: list[str] = []
         self._each_element: list[str] = []
-        self._selects: dict[str, list[_Value]] = {}  # the operands of those on a scalar
+        # The operands of each select whose condition is a scalar, by the name of its result.
+        self._selects: dict[str, list[_Value]] = {}
         self._scalars: list[str] = []
         self._conditions: set[str] = set()  # those on which a store depends
 
     def load(self, var: Var, slot: int) -> _Value:
+        """Reads the input at position `slot`. A scalar is read once, before the loop."""
         self._check(var)
         dtype = type_of(var).dtype
         stored = _stored_type(dtype)
@@ -203,6 +230,7 @@ class _Writer:
             values.update(zip(eqn.outvars, self._results(eqn, operands)))
 
     def store(self, var: Var, slot: int, value: _Value, old: _Value | None) -> None:
+        """Writes the output at position `slot`. `old` is what that buffer held before, if known."""
         if not has_axes(var):
             raise NotElementwiseError("it is not element-wise")
         dtype = type_of(var).dtype
@@ -211,7 +239,9 @@ class _Writer:
         line = (
             f"out{slot}[i] = {f'to_bfloat16({value.name})' if dtype == BFLOAT16 else value.name};"
         )
-        # What stays as it is on most steps, as slow weights do, is then neither read nor written.
+        # If the value is `select(condition, new, old)`, store it only when the condition holds. An
+        # array that most steps leave alone, such as lookahead's slow weights, is then neither read
+        # nor written on those steps.
         condition, otherwise, _ = self._selects.get(value.name, (value, None, None))
         if old is not None and otherwise is old:
             self._conditions.add(condition.name)
@@ -222,7 +252,8 @@ class _Writer:
         conditions = [x for x in self._scalars if x in self._conditions][-_MOST_SPECIALISED:]
         loop = ["#pragma omp simd", "for (int64_t i = begin; i < end; ++i) {"]
         loop += [*self._each_element, "}"]
-        if self._each_row:  # a position along the last axis then needs no division
+        # Go row by row, so that a position along the last axis needs no division.
+        if self._each_row:
             rank = len(self._shape)
             loop = [
                 "for (int64_t begin = chunk.begin, end; begin < chunk.end; begin = end) {",
@@ -237,6 +268,7 @@ class _Writer:
         return _source(self._once, [*_specialised(conditions, loop)])
 
     def _results(self, eqn: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        """Writes one operation, and returns its results."""
         name = eqn.primitive.name
         if name in _CALLS and not (closed := eqn.params[_CALLS[name]]).consts:
             values = dict(zip(closed.jaxpr.invars, operands))
@@ -255,7 +287,7 @@ class _Writer:
         if not text:
             if name.startswith(_ACROSS) or name in ("device_put", "optimization_barrier"):
                 raise NotElementwiseError("it is not element-wise")
-            # It deserves a warning only if all the rest turns out to be element-wise.
+            # Carry on, since this deserves a warning only if all the rest is element-wise.
             self.unknown.append(name)
             return [_Value(next(self._names)) for _ in eqn.outvars]
         if name != "select_n" or operands[0].name not in self._scalars or dtype.kind in "biu":
@@ -266,12 +298,14 @@ class _Writer:
         return [value]
 
     def _iota(self, dtype: np.dtype, axis: int) -> _Value:
+        """The current element's position along `axis`."""
         rank = len(self._shape)
         start = f"coordinate(chunk.shape, {rank}, {int(axis)}, row)"
         value = self._define(self._each_row, dtype, start)
         return value if axis < rank - 1 else self._define(self._each_element, dtype, "i - row")
 
     def _read(self, atom: Atom, values: dict[Var, _Value]) -> _Value:
+        """An operand's value. A floating literal becomes a constant that is passed at run time."""
         if isinstance(atom, Var):
             return values[atom]
         self._check(atom)
@@ -298,7 +332,7 @@ class _Writer:
 
 
 def _specialised(conditions: list[str], loop: list[str]) -> Iterator[str]:
-    """`loop` once for each outcome of the conditions, so that none has a branch inside."""
+    """Repeats `loop` for each outcome of the conditions, so that no copy has a branch inside."""
     if not conditions:
         yield from loop
         return

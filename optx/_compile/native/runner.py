@@ -52,16 +52,19 @@ T = TypeVar("T")
 # Maps the position of a result to the position of the argument that it replaces.
 Pairs = Mapping[int, int]
 
-# Leaves in one call. XLA's compile time grows about sixfold each time that a call's leaves double.
+# The most leaves in one call. XLA's compile time grows about sixfold each time that this doubles.
 _BATCH = 16
 _NORM_BATCH = 128  # a norm writes over none of its operands, so it can have more
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FusedStep:
+    """The parameter of the primitive: a traced step, which can be run in either of two ways."""
+
     jaxpr: ClosedJaxpr
     pairs: Pairs
-    x64: bool  # as when it was traced: `enable_x64` may have ended by the time that it is lowered
+    # The setting when the step was traced. `enable_x64` may have ended before it is lowered.
+    x64: bool
 
     def ordinary(self, *args: Array) -> list[Array]:
         with jax.enable_x64(self.x64):
@@ -78,18 +81,22 @@ class FusedStep:
 
 
 def natively(function: Callable[[], T], old: Tree) -> T:
-    """`function()`, whose arrays take the places of those in `old`, with native loops if it can."""
+    """Computes `function()`, with native loops where it can.
+
+    `old` has the structure of the result, and holds the arrays that the results may overwrite.
+    """
     traced = Traced(function)
     step = FusedStep(traced.jaxpr, traced.pairs(old), jax.config.read("jax_enable_x64"))
     if obstacle(traced.jaxpr):
         return traced.result(step.ordinary(*traced.args))
-    # Dead code, unless `checkify` adds its checks to it: that cannot see into a primitive.
+    # `checkify` cannot see inside a primitive in JAX 0.10.2 or 0.11.2, so give it the ordinary step
+    # to check as well. Without `checkify` this is dead code, which the compiler removes.
     jax.jit(step.ordinary)(*traced.args)
     return traced.result(fused_p.bind(*traced.args, step=step))
 
 
 def obstacle(jaxpr: ClosedJaxpr) -> str | None:
-    """What keeps a whole step from running natively."""
+    """The reason why none of a step can run natively, or None if there is no such reason."""
     if jaxpr.effects:
         return "it has a collective, a callback or another effect"
     for x in (*jaxpr.in_avals, *jaxpr.out_avals):
@@ -113,6 +120,7 @@ def _lower(context: mlir.LoweringRuleContext, *args: Tree, step: FusedStep) -> T
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Tree], *, step: FusedStep
 ) -> tuple[Tree, Tree]:
+    """Differentiates the ordinary step, with respect to only the inputs that have tangents."""
     moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
     def of_moving(values: dict[int, Array]) -> list[Array]:
@@ -123,6 +131,7 @@ def _jvp(
 
 
 def _transpose(cotangents: Sequence[Tree], *args: Tree, step: FusedStep) -> list[Array | None]:
+    """Transposes the ordinary step, for when it is applied to values that are being transposed."""
     linear = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
     given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
 
@@ -137,7 +146,11 @@ def _transpose(cotangents: Sequence[Tree], *args: Tree, step: FusedStep) -> list
 def _batch(
     args: Sequence[Array], axes: Sequence[int | None], *, step: FusedStep
 ) -> tuple[Tree, Tree]:
-    """Results that depend on nothing batched, such as counters, must come back unbatched."""
+    """Batches the ordinary step.
+
+    Results that depend on nothing batched, such as counters, must come back unbatched. `vmap` does
+    not say which those are, so the results go through a `custom_vmap` rule, which is told.
+    """
     is_batched: list[bool] = []
     note = jax.custom_batching.custom_vmap(lambda results: results)
 
@@ -166,16 +179,22 @@ batching.primitive_batchers[fused_p] = _batch
 
 
 class NativeCall(NamedTuple):
+    """How one leaf's function is run natively."""
+
     loop: Loop
     replaces: tuple[int | None, ...]  # for each output, the input that it is written over
 
 
 class LoopLayout:
+    """A step arranged in stages, with the native loop, if there is one, for each leaf."""
+
     def __init__(self, jaxpr: ClosedJaxpr, pairs: Pairs) -> None:
         self._try_emit = functools.cache(_try_emit)
         program = flatten(jaxpr, lambda eqn: undifferentiated(eqn) or branch_for("cpu", eqn))
         waits = [eqn for eqn in program.eqns if job_of(eqn) == Mark.WAIT]
-        # A native loop has no use for its turn, and would need a copy of the array that waits.
+        # The CPU back end makes large leaves wait for one another. A native loop gains nothing from
+        # that, and would need a copy of the array that waits. So drop all the waits, and then put
+        # back those of the leaves that turn out to be left to XLA.
         self._arrange(program, waits, pairs)
         left = {
             var
@@ -190,17 +209,19 @@ class LoopLayout:
             self._arrange(program, needless, pairs)
 
     def _arrange(self, program: Program, dropped: list[JaxprEqn], pairs: Pairs) -> None:
+        """Splits the program without the `dropped` waits, and notes what each result replaces."""
         self.program = without(program, dropped)
         self.stages: list[Stage] = split(self.program, lambda eqn: job_of(eqn) == Mark.NORM)
         outputs, inputs = self.program.outputs, self.program.inputs
         self._old = {outputs[i]: inputs[j] for i, j in pairs.items() if isinstance(outputs[i], Var)}
-        # What passes through a branch on its way to a result has the place of that result too.
+        # A value that passes through a branch to become a result may use that result's buffer too.
         for eqn in reversed(self.program.eqns):
             for i, j in passed_through(eqn).items():
                 if isinstance(operand := eqn.invars[1 + j], Var) and eqn.outvars[i] in self._old:
                     self._old.setdefault(operand, self._old[eqn.outvars[i]])
 
     def call_for(self, leaf: LeafFunction) -> NativeCall | NotElementwiseError:
+        """The native call for a leaf, or the error that says why it has none."""
         free = {var: i for i, var in enumerate(leaf.inputs)}
         olds = (self._old.get(var) for var in leaf.outputs)
         replaces = tuple(
@@ -217,6 +238,7 @@ def _is_alike(a: Var, b: Var) -> bool:
 def _try_emit(
     leaf: LeafFunction, replaces: tuple[int | None, ...]
 ) -> NativeCall | NotElementwiseError:
+    """Returns the error in place of raising it, so that `functools.cache` remembers that too."""
     try:
         return NativeCall(emit(leaf, replaces), replaces)
     except NotElementwiseError as error:
@@ -224,6 +246,8 @@ def _try_emit(
 
 
 class NativeScheduler(Scheduler):
+    """Runs a step with native loops for its norms and its element-wise leaves."""
+
     def __init__(self, pairs: Pairs) -> None:
         super().__init__()
         self._pairs = pairs
@@ -266,6 +290,7 @@ def warn_once(cause: str) -> None:
 def _run_batch(
     name: str, batch: list[tuple[LeafFunction, NativeCall]], values: dict[Var, Array]
 ) -> None:
+    """Runs the loop `name` on several leaves in one call, and adds the results to `values`."""
     position: dict[Var, int] = {}
     operands, constants, outputs, aliases = [], list[float](), list[Var](), {}
     for leaf, (loop, replaces) in batch:
@@ -282,6 +307,7 @@ def _run_batch(
 
 
 def _norm(arrays: list[Array], dtype: np.dtype) -> tuple[Array, Array]:
+    """The joint norm of some arrays, from native sums of their squares."""
     by_source = collections.defaultdict(list)
     for x in arrays:
         by_source[norm_source(x.dtype)].append(x)
@@ -298,6 +324,7 @@ def _norm(arrays: list[Array], dtype: np.dtype) -> tuple[Array, Array]:
 def _attributes(
     name: str, leaves: int, operands: Sequence[int], constants: Sequence[float]
 ) -> dict[str, object]:
+    """The static arguments of a call, which `Run` in `driver.cc` describes."""
     return {
         "loop": name,
         "leaves": np.int64(leaves),

@@ -41,20 +41,24 @@ from optx._compile.jaxprs import (
 )
 from optx._config.arguments import Tree
 
-PLACING = ("copy", "psum_invariant", "pvary", "reshard", "sharding_constraint")
-_VIEWS = (*PLACING, "convert_element_type", "transpose")
-MAKES_ACTIVATIONS = ("conv_general_dilated", "dot_general", "scan")
+# Primitives that only move an array between devices, or sum its copies on them.
+_PLACING = ("copy", "psum_invariant", "pvary", "reshard", "sharding_constraint")
+_VIEWS = (*_PLACING, "convert_element_type", "transpose")
+# Primitives whose result is something new, and not another form of a parameter.
+_MAKES_ACTIVATIONS = ("conv_general_dilated", "dot_general", "scan")
+# A value with at most this many elements for each layer, such as a norm, costs nothing to keep.
 SMALL = 16
 
 
 class View(NamedTuple):
-    """An array that is `source`, only cast, transposed or placed."""
+    """An array that is `source` after nothing but casts, transposes and moves between devices."""
 
     source: Var
-    axis: int  # of the source, which becomes the first
-    steps: list[tuple[JaxprEqn, int]]  # each with that axis of its result
+    axis: int  # the axis of the source that becomes the array's first
+    steps: list[tuple[JaxprEqn, int]]  # the operations, each with where that axis is in its result
 
     def layer(self, source: Array, index: Array) -> Array:
+        """One layer of the array, for which only that layer of `source` is cast or transposed."""
         x = layer_at(source, index, self.axis)
         for eqn, axis in self.steps:
             (x,) = bind_on_part(eqn, [x], axis, index[None])
@@ -62,6 +66,8 @@ class View(NamedTuple):
 
 
 class Graph:
+    """A program, with the operation that makes each value and the number of its uses."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.makers = {var: eqn for eqn in program.eqns for var in eqn.outvars}
@@ -69,11 +75,12 @@ class Graph:
         self.uses = collections.Counter(variables([*operands, *program.outputs]))
 
     def view(self, var: Var) -> View:
+        """Follows `var` back through casts, transposes and moves, as far as it can."""
         axis, steps = 0, list[tuple[JaxprEqn, int]]()
         while (eqn := self.makers.get(var)) and name_of(eqn) in _VIEWS:
             if not isinstance(eqn.invars[0], Var) or eqn.invars[1:]:
                 break
-            if name_of(eqn) == "reshard" and is_split(eqn.invars[0], axis):
+            if name_of(eqn) == "reshard" and _is_split(eqn.invars[0], axis):
                 break
             steps.insert(0, (eqn, axis))
             var = eqn.invars[0]
@@ -81,17 +88,18 @@ class Graph:
         return View(var, axis, steps)
 
     def origins(self, atoms: list[Atom]) -> list[Var]:
-        """The inputs that these are forms of. A product, a loop or a look-up makes a new thing."""
+        """The inputs that `atoms` are computed from, not going past a product, loop or look-up."""
         queue = variables(atoms)
         found = dict.fromkeys(queue)
         while queue:
             eqn = self.makers.get(queue.pop())
-            if eqn and name_of(eqn) not in MAKES_ACTIVATIONS and not is_look_up(eqn):
+            if eqn and name_of(eqn) not in _MAKES_ACTIVATIONS and not _is_look_up(eqn):
                 queue += (new := [x for x in variables(eqn.invars) if x not in found])
                 found |= dict.fromkeys(new)
         return [x for x in found if x not in self.makers]
 
     def is_zero(self, atom: Atom) -> bool:
+        """Whether a value is a constant zero, as the gradient of an unused parameter is."""
         if isinstance(atom, Literal):
             return not atom.aval.ndim and bool(atom.val == 0)  # type: ignore[attr-defined]
         eqn = self.makers.get(atom)
@@ -99,60 +107,71 @@ class Graph:
         return bool(eqn and is_form and self.is_zero(eqn.invars[0]))
 
 
-def is_split(x: Atom, axis: int) -> bool:
+def _is_split(x: Atom, axis: int) -> bool:
     """Whether an explicit mesh divides that axis, so that no one index of it can be read."""
     return type_of(x).sharding.spec[axis] is not None
 
 
-def is_look_up(eqn: JaxprEqn, name: str = "gather") -> bool:
+def _is_look_up(eqn: JaxprEqn, name: str = "gather") -> bool:
     """Whether it comes from `take_rows`, whose derivative is a `scatter-add`."""
     return name_of(eqn) == name and Mark.TAKE_ROWS in scopes_of(eqn)
 
 
-def familiar_name(eqn: JaxprEqn) -> str:
+def _familiar_name(eqn: JaxprEqn) -> str:
+    """The name by which a user would know an operation, for a message."""
     return "checkpoint" if name_of(eqn) in ("remat2", "call_hi_primitive") else name_of(eqn)
 
 
 def scanned_operands(eqn: JaxprEqn) -> list[Atom]:
-    """The operands that have an entry for each turn, and so one more axis outside the loop."""
+    """A scan's operands that have an entry for each turn, and so one more axis outside it."""
     pairs = zip(eqn.invars, eqn.params["jaxpr"].in_avals)
     return [x for x, inside in pairs if getattr(x.aval, "ndim", 0) > getattr(inside, "ndim", 0)]
 
 
 def stacked_results(eqn: JaxprEqn) -> list[Var]:
+    """A scan's results that have an entry for each turn."""
     pairs = zip(eqn.outvars, eqn.params["jaxpr"].out_avals)
     return [x for x, inside in pairs if getattr(x.aval, "ndim", 0) > getattr(inside, "ndim", 0)]
 
 
 def _is_deep(x: Atom) -> bool:
-    """Whether it is a stack of layers. A long scan over tiny entries, as through time, is not."""
+    """Whether a scanned array looks like a stack of layers.
+
+    A long scan over tiny entries, such as one through time, does not count.
+    """
     size, length = type_of(x).size, type_of(x).shape[0]
     is_known = isinstance(size, int) and isinstance(length, int)
     return is_known and length > 1 and size > length * max(length, SMALL)
 
 
 def reads_layers(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whether it is a scan through a stack that the program was given."""
+    """Whether `eqn` is a scan through a stack that is an input of the program."""
     scanned = scanned_operands(eqn) if name_of(eqn) == "scan" else []
     views = [graph.view(x) for x in variables(scanned) if _is_deep(x)]
     return any(x.source not in graph.makers for x in views) and variables(scanned) == scanned
 
 
-def find_stacks(graph: Graph, grads: Mapping[Var, Atom], value: Atom) -> dict[Var, View]:
-    """The parameters whose whole gradient comes out of a loop, layer by layer, after `value`."""
+def _find_stacks(graph: Graph, grads: Mapping[Var, Atom], value: Atom) -> dict[Var, View]:
+    """Finds the parameters whose whole gradient is the stacked result of one loop.
+
+    The loop must come after the loss, `value`, since the step may need that. Nothing else may use
+    the gradient, since it will never exist in full.
+    """
     loops = list[JaxprEqn]()
     for eqn in graph.program.eqns:
         if value in eqn.outvars:
             loops.clear()
         elif name_of(eqn) == "scan" and is_pure(eqn):
-            loops += [eqn] * (variables(scanned_operands(eqn)) == scanned_operands(eqn))
+            scanned = scanned_operands(eqn)
+            if variables(scanned) == scanned:
+                loops.append(eqn)
     outputs = {x for eqn in loops for x in stacked_results(eqn) if _is_deep(x)}
     views = {k: graph.view(x) for k, x in grads.items() if isinstance(x, Var) and type_of(x).ndim}
     return {
         param: view
         for param, view in views.items()
         if view.source in outputs
-        and not is_split(param, layer_axis(view))
+        and not _is_split(param, layer_axis(view))
         and all(graph.uses[x] == 1 for x in (view.source, *(e.outvars[0] for e, _ in view.steps)))
     }
 
@@ -166,7 +185,10 @@ def layer_axis(gradient: View) -> int:
 
 
 def why_whole(graph: Graph) -> dict[Var, str]:
-    """For each input that a loop goes through, the likely reason if it is not among the stacks."""
+    """For each input that a loop goes through, the likeliest reason for it not to be a stack.
+
+    This is only for warnings. It gives a reason for the real stacks too, which the caller ignores.
+    """
     reasons: dict[Var, str] = {}
     for eqn in graph.program.eqns:
         for loop in (x for x in within(eqn) if name_of(x) == "scan"):
@@ -174,7 +196,7 @@ def why_whole(graph: Graph) -> dict[Var, str]:
                 origins = graph.origins([x] if loop is eqn else eqn.invars)
                 for var in (var for var in origins if type_of(var).size == type_of(x).size):
                     if loop is not eqn:
-                        reasons[var] = f"its scan is inside a {familiar_name(eqn)}"
+                        reasons[var] = f"its scan is inside a {_familiar_name(eqn)}"
                     elif not is_pure(eqn):
                         reasons[var] = "its block has side effects"
                     elif graph.view(x).source is not var:
@@ -184,10 +206,13 @@ def why_whole(graph: Graph) -> dict[Var, str]:
     return reasons
 
 
-def find_tables(
+def _find_tables(
     graph: Graph, grads: Mapping[Var, Atom], names: Mapping[Var, str]
 ) -> dict[Var, list[JaxprEqn]]:
-    """For each parameter that is looked up, the scatters whose sum is its gradient."""
+    """For each parameter that `take_rows` reads, the scatters whose sum is its gradient.
+
+    It raises an error if the gradient has any other term, since it could not then be a `Rows`.
+    """
     tables, sparse = {}, _from_scatters(graph.program.eqns)
     for var, grad in grads.items():
         terms = _terms(graph, grad)
@@ -200,10 +225,10 @@ def find_tables(
 
 
 def _from_scatters(eqns: list[JaxprEqn]) -> set[Var]:
-    """The gradients of what `take_rows` reads, and of whatever that is a form of."""
+    """The values that come from a scatter of `take_rows`, and so are gradients of a table."""
     found: set[Var] = set()
     for eqn in eqns:
-        passes_on = name_of(eqn) not in (*MAKES_ACTIVATIONS, "reduce_sum", "scatter-add")
+        passes_on = name_of(eqn) not in (*_MAKES_ACTIVATIONS, "reduce_sum", "scatter-add")
         if _is_scatter(eqn) or (passes_on and not found.isdisjoint(variables(eqn.invars))):
             found.update(eqn.outvars)
         for body in bodies(eqn):
@@ -213,18 +238,20 @@ def _from_scatters(eqns: list[JaxprEqn]) -> set[Var]:
 
 
 def _is_looked_up(graph: Graph, var: Var) -> bool:
+    """Whether `take_rows` reads this parameter, even if its gradient is zero."""
     return any(
-        var in graph.origins(eqn.invars[:1] if is_look_up(eqn) else eqn.invars)
+        var in graph.origins(eqn.invars[:1] if _is_look_up(eqn) else eqn.invars)
         for eqn in graph.program.eqns
-        if any(map(is_look_up, within(eqn)))
+        if any(map(_is_look_up, within(eqn)))
     )
 
 
 def _is_scatter(eqn: JaxprEqn) -> bool:
-    return is_look_up(eqn, "scatter-add")
+    return _is_look_up(eqn, "scatter-add")
 
 
 def _is_by_row(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a scatter of `take_rows` that adds whole rows along the first axis."""
     if not _is_scatter(eqn):
         return False
     numbers = eqn.params["dimension_numbers"]
@@ -236,24 +263,25 @@ def _terms(graph: Graph, grad: Atom) -> list[JaxprEqn | None]:
     if graph.is_zero(grad):
         return []
     eqn = graph.makers.get(grad) if isinstance(grad, Var) else None
-    if eqn and name_of(eqn) in ("add_any", *PLACING):
+    if eqn and name_of(eqn) in ("add_any", *_PLACING):
         return [term for x in eqn.invars for term in _terms(graph, x)]
     return [eqn, *(_terms(graph, eqn.invars[0]) if eqn and _is_scatter(eqn) else [])]
 
 
 def _not_sparse(table: str, terms: list[JaxprEqn]) -> ValueError:
+    """The error for a table whose gradient has these `terms`, with the likeliest fix."""
     use, fix = "changes it before take_rows", "Change its rows after"
     if any(map(_is_by_row, terms)):
         use, fix = "also uses all of it", "Give that use a parameter of its own"
     for eqn in (x for x in terms if not _is_scatter(x) and any(map(_is_scatter, within(x)))):
-        use, fix = f"looks it up inside a {familiar_name(eqn)}", "Call take_rows before that"
+        use, fix = f"looks it up inside a {_familiar_name(eqn)}", "Call take_rows before that"
     return ValueError(
         f"make_step: the gradient of {table} cannot be a Rows, since the loss {use}. {fix}, or "
         "write table[indices] in place of take_rows, for a dense step."
     )
 
 
-def as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> tuple[Array, ...]:
+def _as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> tuple[Array, ...]:
     """The indices and the values of a table's gradient, from which the caller makes a `Rows`."""
     like = zeros_for(table)
     parts = [] if scatters else [(jnp.zeros(0, int), jnp.zeros((0, *like.shape[1:]), like.dtype))]
@@ -261,23 +289,29 @@ def as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> t
         indices, grad = (replicated(jnp.asarray(read(values, x)), like) for x in eqn.invars[1:])
         within_row = eqn.params["dimension_numbers"].update_window_dims
         grad = jnp.moveaxis(grad, within_row, range(-len(within_row), 0))
-        # Negative ones have been counted from the end already, so these are out of range.
+        # JAX has already counted negative indices from the end. Any that are still negative are out
+        # of range, and must stay so, or `Rows` would count them from the end again.
         parts.append(on_every_device(jnp.where(indices < 0, len(like), indices), grad, like))
     return tuple(map(jnp.concatenate, zip(*parts)))
 
 
 def _inline_if_relevant(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """Inlines only the `jit` calls that hide a loop or a look-up."""
     matters = (
-        name_of(x) == "scan" or is_look_up(x) or is_look_up(x, "scatter-add") for x in within(eqn)
+        name_of(x) == "scan" or _is_look_up(x) or _is_look_up(x, "scatter-add") for x in within(eqn)
     )
     return called(eqn) if any(matters) else None
 
 
 class Gradient:
-    """For a jaxpr that ends in the parameters, and gives their gradients, the loss and the rest.
+    """A traced gradient, cut short at the *pieces* from which the optimizer's step can start.
 
-    The `pieces` of a stack's gradient are a loop's result, and of a table's the indices and their
-    rows. It holds no arrays, so a program that refers to it keeps no trace alive.
+    A stack's piece is the result of its backward loop. A table's pieces are the indices and rows of
+    its scatters. Any other gradient is its own piece, and so is the loss.
+
+    The last inputs of `jaxpr` are the parameters, which `names` names. Its outputs are their
+    gradients, the loss, and then any `others`. This object holds none of the arguments, so a
+    program that refers to it keeps no trace alive.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, names: Sequence[str]) -> None:
@@ -286,8 +320,8 @@ class Gradient:
         self.names = dict(zip(program.inputs[len(program.inputs) - len(names) :], names))
         self.grads = dict(zip(self.names, program.outputs))
         self.value, *self.others = program.outputs[len(names) :]
-        self.tables = find_tables(graph, self.grads, self.names)
-        self.stacks = find_stacks(graph, self.grads, self.value)
+        self.tables = _find_tables(graph, self.grads, self.names)
+        self.stacks = _find_stacks(graph, self.grads, self.value)
         pieces: list[Atom] = [self.value]
         for var, grad in self.grads.items():
             if var in self.tables:
@@ -301,15 +335,18 @@ class Gradient:
         args: Sequence[Array],
         step: Callable[[list[JaxprEqn], dict[Var, Array]], None] = evaluate,
     ) -> dict[Var, Array]:
-        """The pieces, the other outputs and all that leads to them."""
+        """Computes the pieces and the other outputs, and returns every value on the way.
+
+        `step` runs the operations. A caller passes its own to run some of them in another way.
+        """
         values = self.program.constants | dict(zip(self.program.inputs, args))
         step(needed_for(self.program.eqns, values, [*self.pieces, *self.others], True), values)
         return values
 
     def assemble(self, pieces: Sequence[Array]) -> tuple[list[Tree], Array]:
-        """The gradients and the loss."""
+        """Builds the gradients and the loss from the pieces. A table's is `(indices, rows)`."""
         values = self.program.constants | dict(zip(self.pieces, pieces))
         dense = [x for var, x in self.grads.items() if var not in self.tables]
         value, *arrays = compute(self.program.eqns, values, [self.value, *dense])
-        rows = {var: as_rows(var, eqns, values) for var, eqns in self.tables.items()}
+        rows = {var: _as_rows(var, eqns, values) for var, eqns in self.tables.items()}
         return [rows[var] if var in rows else arrays.pop(0) for var in self.grads], value

@@ -1,12 +1,15 @@
-"""Runs a traced optimizer step within backward passes through the stacks of layers.
+"""Runs a traced optimizer step inside backward passes through the stacks of layers.
+
+A layer's gradient is used as soon as the backward loop makes it, and is then forgotten. A value
+that needs every layer, such as a global norm, is known only once the pass has ended. Whatever uses
+it has to wait for another pass, which computes the gradients again:
 
     adamw                   pass 1: step each layer
     clip, adamw             pass 1: each layer's norm     pass 2: step each layer
     accumulate(clip, ...)   pass 1: add to the sum        then the rest, on whole arrays
 
-A value that needs every layer is there once a pass has ended. Whatever uses it waits for the next.
-The step's results are written over the old ones in the last pass, since any earlier would change
-the gradients of those that follow.
+The step's results overwrite the old values only in the last pass. Changing a parameter any earlier
+would change the gradients of the later passes.
 """
 
 import collections
@@ -39,12 +42,18 @@ _MOST_PASSES = 3  # each costs most of a training step
 
 
 class PassSchedule:
-    """What each pass through each stack computes. `grads` maps a gradient to its stack."""
+    """Decides what each pass through each backward loop computes.
+
+    Args:
+        program: The optimizer's step.
+        grads: For each gradient that arrives by layer, its group, which is its loop's number.
+        late: The inputs that are known only once the first pass has ended.
+        olds: For each output, the input that it may overwrite.
+    """
 
     def __init__(
         self, program: Program, grads: Mapping[Var, int], late: list[Var], olds: dict[Var, Var]
     ) -> None:
-        """`late` are the other gradients, and `olds` the inputs that outputs can overwrite."""
         outputs = dict.fromkeys(variables(program.outputs))
         self.program, self.olds = program, olds
         self.cuts = cuts = Cuts(
@@ -55,19 +64,21 @@ class PassSchedule:
             objects_to=lambda eqn, rounds: rounds > _MOST_PASSES,
             late=late,
         )
-        # By stack and pass.
+        # What to write into whole arrays, and what to reduce, for each group and pass number.
         self.writes = collections.defaultdict[tuple[int, int], list[Var]](list)
         self.reductions = collections.defaultdict[tuple[int, int], list[JaxprEqn]](list)
         for eqn in cuts.reductions:
             group = cuts.of[cuts.operand(eqn)].group
             self.reductions[group, cuts.rounds[eqn.outvars[0]]].append(eqn)
+        # A gradient that cannot be cut is simply collected in the first pass.
         for var in cuts.obstacles:
             self.writes[grads[var], 1].append(var)
         for var in cuts.kept:
             self.writes[cuts.of[var].group, cuts.rounds[var]].append(var)
         results = [var for var in outputs if var in cuts.of and var not in cuts.kept]
         due = [(cuts.of[var].group, cuts.rounds[var]) for var in results]
-        last = dict(sorted([*due, *self.writes, *self.reductions]))  # the later number stays
+        # Each group's last pass. After sorting, the highest number is the one that the dict keeps.
+        last = dict(sorted([*due, *self.writes, *self.reductions]))
         for var in results:
             group = cuts.of[var].group
             self.writes[group, last[group]].append(var)
@@ -78,10 +89,15 @@ class PassSchedule:
 
 
 class Pass:
-    """One backward pass through one stack, as the visitor of its layers.
+    """The optimizer's work during one pass through one backward loop, which `run_loop` runs.
 
-    `values` are those of the step's program. `takes` and `shared` say which of them are results of
-    the loop, and inputs of the gradient's program.
+    The loop carries `held`, which begins as `start`. It has the arrays that the pass writes a layer
+    at a time, and the running maxima of its reductions.
+
+    Args:
+        values: The known values of the step's program. `finish` adds this pass's results.
+        takes: Maps each gradient that the loop makes to that input of the step's program.
+        shared: Maps inputs of the gradient's program to the same arrays in the step's.
     """
 
     def __init__(
@@ -114,12 +130,21 @@ class Pass:
         )
 
     def overwritten(self, held: Tree, view: View) -> Array | None:
+        """The carried copy of the source of `view`, if this pass writes to that array.
+
+        The loop must read from that copy. Reading the original too would keep both in memory.
+        """
         part = self._inputs.get(view.source, view.source), view.axis
         return held[0][self._places[part]] if part in self._places else None
 
     def visit(
         self, held: Tree, index: Array, grads: dict[Var, Array], after: Tree
     ) -> tuple[Tree, Tree]:
+        """Does the work for the layer at `index`, and returns the new `held`, and `after`.
+
+        `after` is the loop's own results. They are finished before anything is written, since they
+        are computed from the layer's old parameters.
+        """
         arrays, peaks = held
         own: dict[Part, Array] = {(self.takes[var], 0): x[None] for var, x in grads.items()}
 
@@ -143,8 +168,10 @@ class Pass:
         return (arrays, [jnp.maximum(peak, *bind(eqn, [x])) for peak, eqn, x in reductions]), after
 
     def finish(self, held: Tree) -> None:
+        """Records the results of the pass among the values of the step's program."""
         arrays, peaks = held
-        # New 8-bit scales can then overwrite the old ones, which the loop has been reading.
+        # Later uses of the arrays that all layers read, such as 8-bit scales, wait for the loop.
+        # Their new values can then overwrite them without a copy.
         arrays, shared = in_order(arrays, [self._values[var] for var in self._shared])
         self._values.update(zip([*self._written, *self._shared], arrays + shared))
         self._values.update(zip((eqn.outvars[0] for eqn in self._reductions), peaks))
@@ -153,8 +180,14 @@ class Pass:
 def run_loop(
     graph: Graph, eqn: JaxprEqn, values: dict[Var, Array], visitor: Pass | None = None
 ) -> tuple[dict[Var, Array], Tree]:
-    """A scan's results, and what `visitor` holds. It casts or transposes only a layer at a time."""
+    """Runs the scan `eqn` again, and returns its results and what the `visitor` holds at the end.
+
+    The visitor takes each layer's gradients, which are then not stacked. An operand that is a cast
+    or a transpose of a stack is converted one layer at a time, so that no second stack is made.
+    """
     body, views = eqn.params["jaxpr"], [*map(graph.view, variables(scanned_operands(eqn)))]
+    # A scan's operands are its constants, then `count` carried values, and from `end` on the arrays
+    # that it scans.
     end, count = len(eqn.invars) - len(views), len(eqn.outvars) - len(stacked_results(eqn))
     operands = [read(values, x) for x in eqn.invars[:end]]
     kept = [x for x in eqn.outvars[count:] if not visitor or x not in visitor.takes]
@@ -183,6 +216,7 @@ def _is_small(var: Var, axis: int) -> bool:
 
 
 def _lowest(var: Var) -> Array:
+    """The value from which a running maximum starts."""
     dtype = type_of(var).dtype
     lowest = (
         jnp.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else -jnp.inf

@@ -1,12 +1,13 @@
-"""Finds a clipped gradient's largest magnitudes in the same pass as its norm.
+"""Saves `make_step` a pass, by finding a clipped gradient's peak in the same pass as its norm.
 
-8-bit state may have one scale for all the layers of a stack, which needs `max|clip(g)|` over them.
-The clip needs the norm, so that would take a pass of its own. But clipping keeps the order of its
-inputs, so the largest magnitude is that of the highest or the lowest `g`:
+8-bit state may have one scale for all the layers of a stack, which needs `max|clip(g)|` over them
+all. The clip needs the norm, and the step needs the scale, so that would take three passes. But
+clipping keeps the order of its inputs, so the largest magnitude comes from the highest or the
+lowest `g`, and those can be found along with the norm:
 
     max|f(g)|  =  max|f([max(g), min(g)])|
 
-Only optx's own search for that magnitude is rewritten, which `rough_peak` names.
+Only optx's own search for that magnitude is rewritten. `rough_peak` labels it with `Mark.PEAK`.
 """
 
 from collections.abc import Callable, Mapping
@@ -44,6 +45,10 @@ _MONOTONE = (
 
 
 def with_early_peaks(program: Program, layer_axes: Mapping[tuple[int, ...], int]) -> Program:
+    """Rewrites each search for a peak across layers to start from the gradient's extremes.
+
+    `layer_axes` maps the shape of each stack to the axis of its layers.
+    """
     makers = {var: (i, eqn) for i, eqn in enumerate(program.eqns) for var in eqn.outvars}
     eqns, extremes = list[JaxprEqn](), dict[Var, list[Var]]()
     for eqn in program.eqns:
@@ -65,8 +70,12 @@ def with_early_peaks(program: Program, layer_axes: Mapping[tuple[int, ...], int]
 
 
 def _steps_to(var: Var, makers: dict[Var, tuple[int, JaxprEqn]]) -> tuple[Var, list[JaxprEqn]]:
-    """The earliest `g` for which `var` is the size of a monotone `f(g)`, and the operations."""
+    """Finds the earliest `g` for which `var` is the magnitude of a monotone `f(g)`.
+
+    It returns `g`, and the operations that lead from there to `var`.
+    """
     pending, steps = {var}, dict[int, JaxprEqn]()
+    # Always undo the latest operation next, so that paths which forked from `g` meet again.
     while (var := max(pending, key=lambda x: makers.get(x, (-1,))[0])) in makers:
         position, eqn = makers[var]
         operands = [x for x in variables(eqn.invars) if has_axes(x)]
@@ -89,16 +98,20 @@ def _is_float(*values: Var) -> bool:
 
 
 def _is_fill(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` fills an array with one scalar."""
     return name_of(eqn) == "broadcast_in_dim" and not has_axes(eqn.invars[0])
 
 
 def _extremes_along(axis: int) -> Callable[[Array], list[Array]]:
+    """Gives the maximum and minus the minimum, since a pass can carry only running maxima."""
     return lambda x: [jnp.max(x, axis), jnp.max(-x, axis)]
 
 
 def _peak_from(
     source: Var, axis: int, steps: list[JaxprEqn], peak: JaxprEqn, scalars: list[Var]
 ) -> Callable[..., list[Array]]:
+    """A function that runs `steps` and `peak` on the two extremes, in place of all the layers."""
+
     @jax.jit  # as one operation, it runs once between the passes
     def peak_of(high: Array, minus_low: Array, *numbers: Array) -> list[Array]:
         values = dict(zip(scalars, numbers)) | {source: jnp.stack([high, -minus_low], axis)}

@@ -1,4 +1,10 @@
-"""A traced gradient and the optimizer's step, one after the other or layer by layer."""
+"""Joins a traced gradient and the optimizer's step, layer by layer where it can.
+
+`WholeStep` is what `make_step` calls. If the loss scans through stacks of layers, the optimizer's
+step is traced too, and runs inside the backward loops. Otherwise the gradient is computed first and
+the step follows, as usual. The numbers are the same either way, so falling back only draws a
+warning about memory.
+"""
 
 import collections
 import functools
@@ -35,30 +41,39 @@ from optx._compile.training.passes import Pass, PassSchedule, run_loop
 from optx._compile.training.peaks import with_early_peaks
 from optx._config.arguments import Tree, is_staging, is_traced
 
-# From the gradients, the loss, and the positions of those that come by layer, to the new `old`.
+# The optimizer's step. It takes the gradients, the loss, and the positions of the gradients that
+# arrive by layer, and returns the new parameters and state.
 Finish: TypeAlias = Callable[[list[Tree], Array, list[int]], Tree]
 
 
 class WholeStep:
-    """`objective` maps the `arrays` to what is differentiated, and to the loss and its output."""
+    """The traced gradient of `objective`, ready to be joined with an optimizer's step.
+
+    `objective(arrays)` returns `(scaled_loss, (loss, output))`, of which the first is
+    differentiated. `names` has a name for each array, for messages.
+    """
 
     def __init__(
         self, objective: Callable[..., Tree], arrays: list[Array], names: list[str]
     ) -> None:
         def differentiated(*arrays: Array) -> Tree:
             grads, (loss, output) = jax.grad(objective, has_aux=True)(list(arrays))
+            # `Traced` leaves constants out of its outputs, so a constant gradient is made a tracer.
             return [x if is_traced(x) else jnp.copy(x) for x in (*grads, loss)], output
 
         self._traced = Traced(differentiated, arrays)
         self._gradient = Gradient(self._traced.jaxpr, names)
 
     def uses(self, *names: str) -> bool:
-        """Whether the loss has such an operation, or calls such a function of optx."""
+        """Whether the name of any primitive or optx scope in the gradient has such a prefix."""
         eqns = (eqn for outer in self._gradient.program.eqns for eqn in within(outer))
         return any(x.startswith(names) for eqn in eqns for x in (name_of(eqn), *scopes_of(eqn)))
 
     def __call__(self, finish: Finish, old: Tree) -> tuple[Tree, Tree]:
-        """The result of `finish`, and the loss's output."""
+        """Runs the gradient and `finish`, and returns the result of `finish` and the loss's output.
+
+        `old` has the structure of that result, and holds the arrays that it may overwrite.
+        """
         found = self._by_layer(finish, old) if is_staging() else None
         if found is None:
             pieces, others = _in_one_go(self._gradient, self._traced.args)
@@ -67,6 +82,7 @@ class WholeStep:
         return found[0], self._traced.result([*unused, *found[1]])[1]
 
     def _by_layer(self, finish: Finish, old: Tree) -> tuple[Tree, list[Array]] | None:
+        """Runs the step inside the backward loops, or returns None if no gradient allows that."""
         gradient, loss, stacks = self._gradient, self._traced, self._gradient.stacks
         reasons = {
             gradient.names[var]: why
@@ -97,18 +113,23 @@ class WholeStep:
 
 
 def _in_one_go(gradient: Gradient, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """Runs the gradient as JAX made it, and returns its pieces and its other outputs."""
     values = gradient.run(args)
     return [values[x] for x in gradient.pieces], [read(values, x) for x in gradient.others]
 
 
 def _in_turn(gradient: Gradient, step: ClosedJaxpr, *args: Array) -> list[Array]:
+    """Runs the whole gradient and then the step. Derivatives are taken through this form."""
     count = len(gradient.program.inputs)
     pieces, others = _in_one_go(gradient, args[:count])
     return others + jaxpr_as_fun(step)(*args[count:], *pieces)
 
 
 class _Passes:
-    """Building one plans the passes, and warns of what they cannot do. Calling it runs them."""
+    """The gradient and the step as one function, with the step inside the backward loops.
+
+    Building one schedules the passes, and warns of gradients that stay whole. Calling it runs them.
+    """
 
     def __init__(
         self, gradient: Gradient, loss: Traced[Tree], step: Traced[Tree], old: Tree
@@ -116,12 +137,13 @@ class _Passes:
         self._gradient, stacks, makers = gradient, gradient.stacks, gradient.graph.makers
         axes = {type_of(var).shape: layer_axis(view) for var, view in stacks.items()}
         program = with_early_peaks(cuttable(step.jaxpr, axes), axes)
-        # From values of the gradient's program to the same among the inputs of the step's.
+        # The two programs have separate variables. `_pieces` and `_shared` map those of the
+        # gradient's program to the inputs of the step's that hold the same arrays.
         self._pieces = dict(zip(gradient.pieces, program.inputs[step.first_given :]))
         inputs = {id(x): var for x, var in zip(step.args[: step.first_given], program.inputs)}
         shared = zip(gradient.program.inputs, map(id, loss.args))
         self._shared = {var: inputs[key] for var, key in shared if key in inputs}
-        # A group is the stacks of one loop, which is known by its first result.
+        # The stacks of one loop form a group. A loop is identified by its first result.
         loop_of = {x.source: makers[x.source].outvars[0] for x in stacks.values()}
         self._groups = {var: i for i, var in enumerate(dict.fromkeys(loop_of.values()))}
         groups = {self._pieces[piece]: self._groups[loop] for piece, loop in loop_of.items()}
@@ -154,6 +176,7 @@ class _Passes:
             return results
 
         def with_first_passes(eqns: list[JaxprEqn], values: dict[Var, Array]) -> None:
+            """Runs the gradient, with the first pass in place of each backward loop."""
             for eqn in eqns:
                 if not stacks.isdisjoint(eqn.outvars):
                     loops.append(eqn)
@@ -186,6 +209,7 @@ def _warn_of_whole_gradients(reasons: Mapping[str, str]) -> None:
 
 
 def _blame(obstacle: JaxprEqn) -> str:
+    """Names the link that keeps a gradient whole, for the warning."""
     link = link_of(obstacle) or "the optimizer"
     name = "a link from another library" if link == "custom" else link
     return f"{name} needs all the layers at once"
