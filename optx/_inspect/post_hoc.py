@@ -14,7 +14,7 @@ from optx._arrays.storage import init_weights
 from optx._config.arguments import Tree, Whole, is_traced
 from optx._core.boundary import trainable
 from optx._core.records import is_state
-from optx._schedules.power import check_sigma_rel, power_exponent
+from optx._schedules.decay import check_sigma_rel, power_exponent
 from optx._trees.layout import Layout
 from optx._trees.leaves import combine, is_array, map_leaves, mask_leaves
 from optx._trees.paths import Path, show

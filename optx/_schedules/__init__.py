@@ -1,6 +1,7 @@
-"""Schedules: functions from the step, counted from 0, to a value.
+"""Schedules: functions from the step number, counted from 0, to a value such as a learning rate.
 
-Pickles look the schedules up under this module's name.
+`decay` has the schedules with one phase, `piecewise` those with several, and `base` the arithmetic
+on steps that they share.
 """
 
 from optx._schedules.decay import (
@@ -9,6 +10,7 @@ from optx._schedules.decay import (
     exponential_decay,
     linear_schedule,
     polynomial_schedule,
+    power_decay,
 )
 from optx._schedules.piecewise import (
     cosine_onecycle_schedule,
@@ -16,9 +18,6 @@ from optx._schedules.piecewise import (
     linear_onecycle_schedule,
     piecewise_constant_schedule,
     piecewise_interpolate_schedule,
-)
-from optx._schedules.power import power_decay
-from optx._schedules.warmup import (
     sgdr_schedule,
     warmup_constant_schedule,
     warmup_cosine_decay_schedule,

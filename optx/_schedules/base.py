@@ -1,11 +1,11 @@
-"""What all schedules share: exact arithmetic on steps, and the two shapes of a ramp.
+"""What all schedules share: a base class, exact arithmetic on steps, and two shapes of ramp.
 
-Float32 counts only to 2**24, and JAX's default integers only to 2**31. So steps are compared and
-subtracted in a type that holds them, and become floats last.
+Float32 holds whole numbers exactly only up to 2**24, and int32 only up to 2**31. A long run, or one
+that counts tokens, passes both. So the functions here compare and subtract steps in a type that
+holds them exactly, and convert to float only at the end.
 """
 
 import math
-from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -15,26 +15,34 @@ from jax.typing import ArrayLike
 
 from optx._arrays.arithmetic import safe_divide
 from optx._arrays.dtypes import standard_promotion
-from optx._config.arguments import Check, Scalar
+from optx._config.arguments import Scalar
 from optx._config.base import Config
 
-# A JAX array, or NumPy's float64 for steps that JAX would wrap round. Never negative.
+# A step number, which is never negative. It is a JAX array, except that a count from the host that
+# would overflow int32 stays in NumPy's float64.
 Step: TypeAlias = Array | np.ndarray
 
 
 class BaseSchedule(Config):
-    """A schedule that is a value: it can be compared, hashed, printed and pickled."""
+    """A schedule that can be compared, hashed, printed and pickled, unlike a closure.
+
+    A subclass declares its arguments as annotated fields, and implements `_at`.
+    """
 
     def __call__(self, count: ArrayLike) -> Array:
         with standard_promotion():
             return self._at(as_step(count))
 
     def _at(self, step: Step) -> Array:
+        """The value at `step`, which comes from `as_step` and may be an array of steps."""
         raise NotImplementedError
 
 
 def as_step(count: ArrayLike) -> Step:
-    """`count` in a type that holds it. Before step 0, a schedule has its first value."""
+    """Converts the caller's count to a `Step`.
+
+    A negative count becomes 0, so a schedule has its first value before it starts.
+    """
     if isinstance(count, int | float | np.ndarray | np.generic):
         exact = np.asarray(count, np.float64)
         if np.any(np.abs(exact) > np.iinfo(np.int32).max):
@@ -52,10 +60,14 @@ def _is_integer(x: Step) -> bool:
 
 
 def as_length(length: Scalar, step: Step) -> Scalar:
-    """A number of steps, from 0 up: of `step`'s integer type if that holds it, or else a float."""
+    """Converts a number of steps so that arithmetic between it and `step` is exact.
+
+    A Python number takes `step`'s integer type if it fits there, and otherwise becomes a float. A
+    negative length becomes 0.
+    """
     if isinstance(length, Array):
         length = jnp.maximum(length, 0)
-        # JAX would combine uint32 with int32 in int32.
+        # Without 64-bit mode, JAX 0.10.2 promotes uint32 with int32 to int32, which would overflow.
         return length.astype(step.dtype) if step.dtype == "u4" and length.dtype == "i4" else length
     length = max(length, 0)
     if _is_integer(step) and length % 1 == 0 and length <= np.iinfo(step.dtype).max:
@@ -64,6 +76,7 @@ def as_length(length: Scalar, step: Step) -> Scalar:
 
 
 def reached(step: Step, boundary: Scalar) -> Array | np.ndarray:
+    """Whether `step >= boundary`, even if the boundary is a fraction or too large for the dtype."""
     if _is_integer(step) and not isinstance(boundary, Array):
         boundary = math.ceil(boundary)
         if boundary > np.iinfo(step.dtype).max:
@@ -72,31 +85,25 @@ def reached(step: Step, boundary: Scalar) -> Array | np.ndarray:
 
 
 def since(step: Step, start: Scalar) -> Step:
-    """The steps that have passed since `start`: 0 until it is reached."""
+    """The number of steps that have passed since `start`, or 0 before it."""
     return (step - as_length(start, step)) * reached(step, start)
 
 
 def progress(step: Step, start: Scalar, length: Scalar) -> Array:
-    """How far `step` is through the `length` steps from `start`, from 0 to 1."""
+    """How far `step` is through the `length` steps that begin at `start`, from 0 to 1.
+
+    With a length of 0, the result jumps from 0 to 1 at `start`.
+    """
     length, is_reached = jnp.maximum(as_float(length), 0), as_float(reached(step, start))
     share = safe_divide(as_float(since(step, start)), length, is_reached)
     return jnp.minimum(share, 1)
 
 
 def line(start: Scalar, end: Scalar, share: Array) -> Array:
+    """A straight line from `start` to `end`, as `share` goes from 0 to 1."""
     return as_float(start) * (1 - share) + as_float(end) * share
 
 
 def cosine(start: Scalar, end: Scalar, share: Array, exponent: Scalar = 1.0) -> Array:
+    """Half a cosine, raised to `exponent`, from `start` to `end` as `share` goes from 0 to 1."""
     return line(end, start, (0.5 + 0.5 * jnp.cos(jnp.pi * share)) ** exponent)
-
-
-def tuple_of(check: Check) -> Check:
-    """A check for a list, from the check for its items."""
-
-    def check_each(label: str, values: object) -> tuple[object, ...]:
-        if isinstance(values, Mapping | str) or not isinstance(values, Iterable):
-            raise TypeError(f"{label} must be a list, got {values!r}.")
-        return tuple(check(f"{label}[{i}]", value) for i, value in enumerate(values))
-
-    return check_each

@@ -1,16 +1,24 @@
-"""Schedules with a single phase."""
+"""Schedules with a single phase: a constant, a ramp or a decay.
+
+Most are meant for learning rates. `power_decay`, at the end, is for the `decay` of `ema`, and
+`post_hoc_ema` shares its formula.
+"""
 
 import math
+from typing import Annotated
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from optx._config.arguments import Flag, NonNegative, Positive, Real, Scalar
+from optx._arrays.dtypes import standard_promotion
+from optx._config.arguments import Flag, NonNegative, Positive, Real, Scalar, Within
 from optx._schedules.base import (
     BaseSchedule,
     Step,
     as_float,
     as_length,
+    as_step,
     cosine,
     line,
     progress,
@@ -94,15 +102,16 @@ class exponential_decay(BaseSchedule):
         elapsed = since(step, self.transition_begin)
         period = as_length(self.transition_steps, elapsed)
         decays = jnp.logical_and(period > 0, self.decay_rate > 0)
-        period += period == 0
+        period += period == 0  # avoids dividing by 0, and keeps the dtype and the array library
         if self.staircase:
-            # XLA divides by multiplying with a rounded reciprocal, which would misplace a jump.
+            # `floor(elapsed / period)` could jump a step late. In JAX 0.10.2, XLA multiplies by a
+            # rounded reciprocal, so that 41 / 41 comes out just below 1.
             periods = as_float(elapsed // period * reached(elapsed, period))
         else:
             periods = as_float(elapsed) / as_float(period)
         first = as_float(self.init_value)
-        # Without the second condition, growth from 0 would end in 0 * inf.
         factor = _power(self.decay_rate, periods)
+        # A schedule that grows from 0 must stay 0 when the factor overflows, but 0 * inf is NaN.
         value = first * jnp.where(decays & ((first != 0) | jnp.isfinite(factor)), factor, 1)
         if self.end_value is None:
             return value
@@ -112,8 +121,10 @@ class exponential_decay(BaseSchedule):
 
 
 def _power(base: Scalar, exponent: Array) -> Array:
+    """`base ** exponent`. A base of 0, whose result the caller discards, is treated as 1."""
     if isinstance(base, float) and abs(base - 1) < 0.01:
-        # Rounded to float32, such a base would lose most of its distance from 1.
+        # Rounding such a base to float32 would lose digits of its distance from 1, so take its
+        # logarithm first, in float64.
         return jnp.exp(exponent * math.log(base))
     return as_float(base + (base == 0)) ** exponent
 
@@ -134,3 +145,63 @@ class cosine_decay_schedule(BaseSchedule):
     def _at(self, step: Step) -> Array:
         done = progress(step, 0, self.decay_steps)
         return as_float(self.init_value) * cosine(1, self.alpha, done, self.exponent)
+
+
+# No exponent gives weights whose relative width is more than 0.3003.
+check_sigma_rel = Within("(0, 0.3]")
+
+
+def power_exponent(sigma_rel: Scalar) -> Scalar:
+    """The `gamma` for which weights that grow as `t**gamma` have the width `sigma_rel`.
+
+    With `x = gamma + 2` and `s = sigma_rel**-2`, the width's equation is the cubic
+    `x**3 + x**2 - s*x + s = 0`. This is its largest root, by Viete's formula. A Python number
+    gives a result in float64.
+    """
+    xp = jnp if isinstance(sigma_rel, Array) else np
+    s = sigma_rel**-2
+    radius = xp.sqrt(3 * s + 1) / 3
+    angle = xp.arccos(-(1 + 18 * s) / 27 / radius**3)
+    return 2 * radius * xp.cos(angle / 3) - 1 / 3 - 2
+
+
+class power_decay(BaseSchedule):
+    """A `decay` for `ema` that makes the average's length grow with the run.
+
+        decay = (1 - 1/t)^(gamma+1)       sigma_rel^2 = (gamma+1) / ((gamma+2)^2 * (gamma+3))
+
+    Step `t` gets a weight that grows as `t^gamma`, and the initial parameters get none. See Karras
+    et al. 2024, arXiv:2312.02696.
+
+    Args:
+        sigma_rel: The standard deviation of those weights, as a share of the run so far: 0.05 to
+            0.15 is usual, and 0.289 gives the plain mean.
+
+    Examples:
+        >>> print(optx.power_decay(0.1)(jnp.array([0, 9, 99, 999])))
+        [0.    0.433 0.923 0.992]
+    """
+
+    sigma_rel: Annotated[Scalar, check_sigma_rel]
+
+    def _at(self, step: Step) -> Array:
+        return jnp.where(step == 0, 0, jnp.exp(self._log_decay(step)))
+
+    def _complement(self, count: Scalar) -> Array:
+        """`1 - decay`, which `ema` uses as the weight of the newest parameters.
+
+        Late in a run the decay is so close to 1 that subtracting it in float32 would leave few
+        correct digits, so this computes the difference directly.
+        """
+        with standard_promotion():
+            step = as_step(count)
+            return jnp.where(step == 0, 1, -jnp.expm1(self._log_decay(step)))
+
+    def _log_decay(self, step: Step) -> Array:
+        """The logarithm of the decay.
+
+        Step 0 is treated as step 1. The callers discard that value, but an infinity there would put
+        NaN into their derivatives.
+        """
+        log_ratio = -jnp.log1p(1 / as_float(step + (step == 0)))
+        return as_float(power_exponent(self.sigma_rel) + 1) * log_ratio

@@ -1,13 +1,20 @@
-"""Schedules that are put together from pieces."""
+"""Schedules with several phases: steps, cycles, warm-ups, and other schedules joined end to end.
+
+The step is usually traced, so each schedule computes all of its phases, and picks the current one
+with `jnp.where`.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from optx._config.arguments import (
+    Check,
+    Flag,
+    NonNegative,
     OneOf,
     Positive,
     Real,
@@ -26,10 +33,21 @@ from optx._schedules.base import (
     progress,
     reached,
     since,
-    tuple_of,
 )
+from optx._schedules.decay import exponential_decay
 
 _check_non_negative = Within("[0, inf)")
+
+
+def _tuple_of(check: Check) -> Check:
+    """Makes the check for a list argument, which runs `check` on each item and returns a tuple."""
+
+    def check_each(label: str, values: object) -> tuple[object, ...]:
+        if isinstance(values, Mapping | str) or not isinstance(values, Iterable):
+            raise TypeError(f"{label} must be a list, got {values!r}.")
+        return tuple(check(f"{label}[{i}]", value) for i, value in enumerate(values))
+
+    return check_each
 
 
 def _check_scales(label: str, value: object) -> dict[Scalar, Scalar]:
@@ -45,7 +63,7 @@ Scales = Annotated[Mapping[int, float], _check_scales]
 Share = Annotated[Scalar, Within("[0, 1]")]
 
 
-def _through(
+def _ramp_through(
     step: Step, ramp: Callable[..., Array], points: Sequence[tuple[Scalar, Scalar]]
 ) -> Array:
     """Ramps from each `(step, value)` point to the next, and stays at the last."""
@@ -93,7 +111,7 @@ class piecewise_interpolate_schedule(BaseSchedule):
         points = [(0, self.init_value)]
         for boundary, factor in sorted((self.boundaries_and_scales or {}).items()):
             points.append((boundary, points[-1][1] * factor))
-        return _through(step, line if self.interpolate_type == "linear" else cosine, points)
+        return _ramp_through(step, line if self.interpolate_type == "linear" else cosine, points)
 
 
 class cosine_onecycle_schedule(BaseSchedule):
@@ -120,7 +138,7 @@ class cosine_onecycle_schedule(BaseSchedule):
             (self.pct_start * length // 1, self.peak_value),
             (length // 1, first / self.final_div_factor),
         ]
-        return _through(step, cosine, points)
+        return _ramp_through(step, cosine, points)
 
 
 class linear_onecycle_schedule(BaseSchedule):
@@ -158,7 +176,7 @@ class linear_onecycle_schedule(BaseSchedule):
             (self.pct_final * length // 1, first),
             (length, first / self.final_div_factor),
         ]
-        return _through(step, line, points)
+        return _ramp_through(step, line, points)
 
 
 class join_schedules(BaseSchedule):
@@ -170,8 +188,8 @@ class join_schedules(BaseSchedule):
         [1.  1.  1.  0.5 0. ]
     """
 
-    schedules: Annotated[Sequence[Schedule], tuple_of(check_schedule)]
-    boundaries: Annotated[Sequence[float], tuple_of(_check_non_negative)]
+    schedules: Annotated[Sequence[Schedule], _tuple_of(check_schedule)]
+    boundaries: Annotated[Sequence[float], _tuple_of(_check_non_negative)]
 
     def _validate(self) -> None:
         if not 0 < len(self.schedules) <= len(self.boundaries) + 1:
@@ -191,3 +209,137 @@ class join_schedules(BaseSchedule):
             later = as_float(schedule(since(step, boundary)))
             value = jnp.where(reached(step, boundary), later, value)
         return value
+
+
+# Schedules that begin with a warm-up: a straight line up to a peak
+
+
+class warmup_constant_schedule(BaseSchedule):
+    """A line up to `peak_value`, where it stays.
+
+    Examples:
+        >>> print(optx.warmup_constant_schedule(0.0, 1.0, 2)(jnp.arange(4)))
+        [0.  0.5 1.  1. ]
+    """
+
+    init_value: Real
+    peak_value: Real
+    warmup_steps: NonNegative
+
+    def _at(self, step: Step) -> Array:
+        return line(self.init_value, self.peak_value, progress(step, 0, self.warmup_steps))
+
+
+class warmup_cosine_decay_schedule(BaseSchedule):
+    """A line up to `peak_value`, then half a cosine to `end_value`.
+
+    `decay_steps` is the whole length, warm-up included.
+
+    Examples:
+        >>> print(optx.warmup_cosine_decay_schedule(0.0, 1.0, 2, 4)(jnp.arange(5)))
+        [0.  0.5 1.  0.5 0. ]
+    """
+
+    init_value: Real
+    peak_value: Real
+    warmup_steps: NonNegative
+    decay_steps: Positive
+    end_value: Real = 0.0
+    exponent: NonNegative = 1.0
+
+    def _validate(self) -> None:
+        cosine_steps = self.decay_steps - self.warmup_steps
+        if not is_traced(cosine_steps) and cosine_steps <= 0:
+            raise ValueError(
+                f"warmup_cosine_decay_schedule: decay_steps is the whole length, so it must exceed "
+                f"warmup_steps={self.warmup_steps}, got {self.decay_steps}."
+            )
+
+    def _at(self, step: Step) -> Array:
+        rising = line(self.init_value, self.peak_value, progress(step, 0, self.warmup_steps))
+        done = progress(step, self.warmup_steps, self.decay_steps - self.warmup_steps)
+        falling = cosine(self.peak_value, self.end_value, done, self.exponent)
+        return jnp.where(reached(step, self.warmup_steps), falling, rising)
+
+
+class warmup_exponential_decay_schedule(BaseSchedule):
+    """A line up to `peak_value`, then an `exponential_decay` that counts its steps from there.
+
+    Examples:
+        >>> print(optx.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)(jnp.arange(5)))
+        [0.   0.5  1.   0.5  0.25]
+    """
+
+    init_value: Real
+    peak_value: Real
+    warmup_steps: NonNegative
+    transition_steps: NonNegative
+    decay_rate: NonNegative
+    transition_begin: NonNegative = 0
+    staircase: Flag = False
+    end_value: Real | None = None
+
+    def _at(self, step: Step) -> Array:
+        rising = line(self.init_value, self.peak_value, progress(step, 0, self.warmup_steps))
+        falling = exponential_decay(
+            self.peak_value,
+            self.transition_steps,
+            self.decay_rate,
+            self.transition_begin,
+            self.staircase,
+            self.end_value,
+        )._at(since(step, self.warmup_steps))
+        return jnp.where(reached(step, self.warmup_steps), falling, rising)
+
+
+class warmup_stable_decay_schedule(BaseSchedule):
+    """A line up to `peak_value`, a plateau, and a line to `end_value`.
+
+    Each of the three step counts is the length of its own phase.
+
+    Examples:
+        >>> print(optx.warmup_stable_decay_schedule(0.0, 1.0, 2, 1, 2)(jnp.arange(6)))
+        [0.  0.5 1.  1.  0.5 0. ]
+    """
+
+    init_value: Real
+    peak_value: Real
+    warmup_steps: NonNegative
+    stable_steps: NonNegative
+    decay_steps: NonNegative
+    end_value: Real = 0.0
+
+    def _at(self, step: Step) -> Array:
+        rising = line(self.init_value, self.peak_value, progress(step, 0, self.warmup_steps))
+        plateau_end = self.warmup_steps + self.stable_steps
+        done = progress(step, plateau_end, self.decay_steps)
+        falling = line(self.peak_value, self.end_value, done)
+        return jnp.where(reached(step, plateau_end), falling, rising)
+
+
+def _check_cycle(label: str, keywords: Any) -> dict[str | None, object]:
+    """Checks one cycle's keywords by building its schedule, and returns the checked arguments."""
+    return dict(warmup_cosine_decay_schedule(**keywords)._arguments())
+
+
+class sgdr_schedule(BaseSchedule):
+    """Warm restarts (Loshchilov and Hutter 2017, arXiv:1608.03983).
+
+    Runs one `warmup_cosine_decay_schedule` for each dict of keywords, in turn.
+
+    Examples:
+        >>> cycle = {"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 0, "decay_steps": 2}
+        >>> print(optx.sgdr_schedule([cycle, cycle])(jnp.arange(5)))
+        [1.  0.5 1.  0.5 0. ]
+    """
+
+    cosine_kwargs: Annotated[Iterable[Mapping[str, Any]], _tuple_of(_check_cycle)]
+
+    def _validate(self) -> None:
+        if not self.cosine_kwargs:
+            raise ValueError("sgdr_schedule: cosine_kwargs must hold at least one cycle, got none.")
+
+    def _at(self, step: Step) -> Array:
+        cycles = [warmup_cosine_decay_schedule(**keywords) for keywords in self.cosine_kwargs]
+        ends = list(itertools.accumulate(cycle.decay_steps for cycle in cycles))
+        return join_schedules(cycles, ends)._at(step)

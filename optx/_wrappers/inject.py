@@ -25,7 +25,7 @@ from optx._core.records import State, record, walk
 from optx._core.rule.state import NOT_PINNED, is_zeroed
 from optx._core.transformation import GradientTransformation
 from optx._optax.manners import BareState
-from optx._schedules.power import power_decay
+from optx._schedules.decay import power_decay
 from optx._stored import is_ours, stored
 from optx._trees.by_path import by_path
 from optx._trees.layout import Layout
