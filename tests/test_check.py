@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import optx
-from optx._check import checks, report, timing
+from optx import __main__ as report
+from optx._check import checks, timing
 
 
 @pytest.fixture
