@@ -13,9 +13,8 @@ from optx._arrays.sharding import full_like
 from optx._config.arguments import Flag, LearningRate, Tree, Whole
 from optx._core.flow import Flow
 from optx._parts.frozen import unless_frozen
-from optx._smooth.bounded import bounded_direction
+from optx._smooth.bounded import Compact, Dense, Pairs, bounded_direction
 from optx._smooth.box import Box, bounds_by_leaf, check_bounds
-from optx._smooth.hessians import Compact, Dense, Pairs
 from optx._smooth.method import Memory, QuasiNewton, Secant, descent, gathered
 from optx._smooth.vectors import Vector, each, row_of
 from optx._trees.layout import Layout

@@ -1,7 +1,11 @@
-"""The line search of Moré and Thuente, ACM Transactions on Mathematical Software 20 (1994).
+"""The line search with which `lbfgs` and `ssbroyden` choose how far to go along a direction.
 
-It seeks a step that meets the strong Wolfe conditions: the loss falls enough, and its slope
-flattens. Failing that, it takes the lowest point that it saw.
+It looks for a step that meets the strong Wolfe conditions: the loss falls enough, and its slope
+flattens enough. It lengthens the step until an interval encloses a minimum, and then narrows that
+interval. If no step meets the conditions, it takes the lowest point that it saw.
+
+The method is that of Moré and Thuente, ACM Transactions on Mathematical Software 20 (1994). It runs
+in a `while_loop`, so every case is computed, and `where` picks the one that applies.
 """
 
 from collections.abc import Callable
@@ -13,23 +17,29 @@ from jax import Array, lax
 from optx._arrays.sharding import vary_like
 from optx._smooth.vectors import Vector, either
 
-_DECREASE, _CURVATURE = 1e-3, 0.9  # in the two conditions
-_NARROWEST = 0.1  # an interval, as a share of its far end
-_SHRINK = 0.66  # what two trials must do to the interval, or else it is halved
+_DECREASE = 1e-3  # the loss must fall by this share of what the first slope predicts
+_CURVATURE = 0.9  # the slope must flatten to this share of the first slope
+_NARROWEST = 0.1  # the search ends when the interval's width is this share of its far end
+_SHRINK = 0.66  # unless two trials shrink the interval to this share, the next one bisects it
 _GROWTH = 1.1, 4.0  # the least and the most that a stride grows, until a minimum is enclosed
 _MOST_TRIALS = 20
 
 
 class Trial(NamedTuple):
+    """A step length, with the loss and its slope along the direction at that point."""
+
     step: Array
     value: Array
     slope: Array
 
     def tilted(self, slope: Array) -> "Trial":
+        """This trial on the loss minus a line of that slope: the paper's auxiliary function."""
         return Trial(self.step, self.value - slope * self.step, self.slope - slope)
 
 
 class Found(NamedTuple):
+    """The result of a search: a step length, with the loss and the gradient there."""
+
     step: Array  # 0 if the search failed
     value: Array
     grad: Vector
@@ -37,11 +47,13 @@ class Found(NamedTuple):
 
 
 class _Search(NamedTuple):
-    found: Found
-    step: Array  # to try next
-    best: Trial
+    """What the loop carries from one trial to the next."""
+
+    found: Found  # the result, if the search were to end now
+    step: Array  # the step to try next
+    best: Trial  # the end of the interval with the lower loss
     other: Trial  # the interval's other end, which is `best` until a minimum is enclosed
-    widths: tuple[Array, Array]  # the last two
+    widths: tuple[Array, Array]  # the interval's last two widths, the older first
     has_turned: Array  # whether a trial was low enough, and its slope pointed up
     goes_on: Array
 
@@ -54,10 +66,17 @@ def search(
     first: Array,
     limits: tuple[Array, Array],
 ) -> Found:
-    """`evaluate` gives the value, the gradient and the slope at a step.
+    """Finds how far to go along a direction.
 
-    `limits` are the shortest step that changes the parameters, and the longest that does. A `value`
-    of infinity is not known yet. The search then evaluates step 0, and ends.
+    Args:
+        evaluate: Returns the loss, its gradient and its slope at a given step length.
+        value: The loss at step 0. Infinity means that it is not known yet, and the search then
+            only evaluates step 0.
+        grad: The gradient at step 0.
+        slope: The slope along the direction at step 0. Unless it is negative, the search fails.
+        first: The step to try first.
+        limits: The shortest step that changes the parameters at all, and the step beyond which
+            the bounds stop all further change.
     """
     first, slope, resolution, longest = (x.astype(value.dtype) for x in (first, slope, *limits))
     zero = jnp.zeros_like(first)
@@ -75,6 +94,8 @@ def search(
         is_met = is_unknown | is_low & (is_flat | ((trial.step >= longest) & (trial.slope < 0)))
         found = either(is_met | (trial.value < s.found.value), (s.step, value, grad), s.found[:3])
 
+        # Update the interval. Until the search has turned, a trial that is lower than the best,
+        # but not low enough, is judged on the tilted loss, as in the paper's first stage.
         has_turned = s.has_turned | (is_low & (trial.slope >= 0))
         tilt = jnp.where(~has_turned & ~is_low & (trial.value <= s.best.value), wanted, 0)
         was_enclosed = s.other.step != s.best.step
@@ -86,6 +107,8 @@ def search(
             is_higher, trial, either(is_across, s.best, either(was_enclosed, s.other, trial))
         )
 
+        # Bisect if interpolation is slow or has failed. If the loss was not finite and no step has
+        # succeeded yet, back off faster, by a factor of 10.
         is_enclosed, width = other.step != best.step, abs(other.step - best.step)
         is_slow = is_enclosed & (width >= _SHRINK * s.widths[0])
         step = jnp.where(is_slow | ~jnp.isfinite(step), (best.step + other.step) / 2, step)
@@ -94,21 +117,14 @@ def search(
 
         near, far = jnp.minimum(best.step, other.step), jnp.maximum(best.step, other.step)
         margin = jnp.where(is_enclosed, jnp.minimum(step - near, far - step), step - far)
-        # There is no room for a new point, or rounding would hide what it gains.
+        # Give up if there is no room for a new point, or if rounding would hide what it gains.
         is_spent = (margin < resolution) | (margin <= 0)
         is_spent |= is_enclosed & ((width <= _NARROWEST * far) | (-far * start.slope <= noise))
         count = s.found.evaluations + 1
         widths = either(is_enclosed, (s.widths[1], width), s.widths)
         goes_on = ~is_met & ~is_spent & (count < _MOST_TRIALS)
-        return _Search(
-            Found(found[0], found[1], found[2], count),
-            step,
-            best,
-            other,
-            widths,
-            has_turned,
-            goes_on,
-        )
+        result = Found(found[0], found[1], found[2], count)
+        return _Search(result, step, best, other, widths, has_turned, goes_on)
 
     first = jnp.where(is_unknown, 0, jnp.minimum(jnp.maximum(first, resolution), longest))
     goes_on = is_unknown | jnp.isfinite(value + start.slope) & (start.slope < 0) & (first > 0)
@@ -118,7 +134,14 @@ def search(
 
 
 def _next_step(best: Trial, other: Trial, trial: Trial, is_enclosed: Array) -> tuple[Array, ...]:
-    """The paper's four cases. Also whether `trial` is higher than `best`, or across a minimum."""
+    """Picks the next step to try, by the paper's four cases.
+
+    Compared with `best`, the latest `trial` is higher, or across a minimum (its slope has the other
+    sign), or flatter, or steeper. Each case chooses among cubic, quadratic and secant estimates of
+    the minimum.
+
+    Returns the step, and whether the trial was higher, and whether it was across a minimum.
+    """
     is_higher, is_across = trial.value > best.value, trial.slope * jnp.sign(best.slope) < 0
     stride, t = trial.step - best.step, trial.step
     cubic, has_minimum = _cubic(trial, best)
@@ -126,7 +149,8 @@ def _next_step(best: Trial, other: Trial, trial: Trial, is_enclosed: Array) -> t
     chord = (trial.value - best.value) / stride
     quadratic = best.step + stride * best.slope / (best.slope - chord) / 2
 
-    back, _ = _cubic(best, trial)  # the same point, with no cancellation close to `best`
+    # This is `cubic` again, but measured from `best`, which is more accurate when it lies near it.
+    back, _ = _cubic(best, trial)
     is_cautious = abs(back - best.step) < abs(quadratic - best.step)
     if_higher = jnp.where(is_cautious, back, (back + quadratic) / 2)
     if_across = jnp.where(abs(cubic - t) > abs(secant - t), cubic, secant)
@@ -134,6 +158,7 @@ def _next_step(best: Trial, other: Trial, trial: Trial, is_enclosed: Array) -> t
     end = jnp.where(is_enclosed, other.step, t + _GROWTH[1] * stride)
     cubic = jnp.where(has_minimum & ((cubic - t) * stride > 0), cubic, end)
     ahead = abs(cubic - t), abs(secant - t)
+    # While `best` is still step 0, the next stride has no lower limit.
     if_flatter = t + jnp.sign(stride) * jnp.where(
         is_enclosed,
         jnp.minimum(jnp.minimum(*ahead), _SHRINK * abs(end - t)),
@@ -147,9 +172,10 @@ def _next_step(best: Trial, other: Trial, trial: Trial, is_enclosed: Array) -> t
 
 
 def _cubic(a: Trial, b: Trial) -> tuple[Array, Array]:
-    """The minimum of the cubic through two trials, and whether it has one."""
+    """The minimum of the cubic that fits two trials' values and slopes, and whether it has one."""
     theta = 3 * (a.value - b.value) / (b.step - a.step) + a.slope + b.slope
-    scale = jnp.maximum(abs(theta), jnp.maximum(abs(a.slope), abs(b.slope)))  # against overflow
+    # Dividing by the largest term keeps the squares from overflowing.
+    scale = jnp.maximum(abs(theta), jnp.maximum(abs(a.slope), abs(b.slope)))
     square = (theta / scale) ** 2 - (a.slope / scale) * (b.slope / scale)
     gamma = jnp.sign(b.step - a.step) * scale * jnp.sqrt(jnp.maximum(square, 0))
     share = (gamma - a.slope + theta) / (2 * gamma - a.slope + b.slope)
