@@ -1,4 +1,7 @@
-"""Plots for notebooks. They need matplotlib, which is imported only when one is drawn."""
+"""Plots for notebooks: of a schedule, of training logs, and of optimizers' paths on a 2-D loss.
+
+They need matplotlib, which is imported only when a plot is drawn.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,12 +13,10 @@ import numpy as np
 from optx._config.arguments import Schedule, Tree, Whole, check_schedule
 from optx._core.chain import as_link
 from optx._core.link import Link
-from optx._plot import canvas as _canvas
-from optx._plot.canvas import axes
+from optx._plot.drawing import axes, labelled, legend
 from optx._plot.history import draw_history
-from optx._plot.keys import run_labels
 from optx._plot.logs import RawLog, is_named_logs, read
-from optx._plot.panels import draw_panels
+from optx._plot.panels import draw_panels, run_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,8 +27,8 @@ __all__ = ["history", "panels", "paths", "schedule"]
 _Loss: TypeAlias = Callable[[jax.Array], jax.Array]
 _Limits: TypeAlias = tuple[tuple[float, float], tuple[float, float]]
 
-_MOST_POINTS = 2000
-_GRID = 150
+_MOST_POINTS = 2000  # a longer schedule is sampled at this many steps
+_GRID = 150  # the points along each side of the grid for contours
 
 
 def schedule(
@@ -51,7 +52,7 @@ def schedule(
     ax.plot(at, jax.vmap(schedule)(jnp.asarray(at)), label=label)
     ax.set(xlabel="step", ylabel="value")
     if label is not None:
-        _canvas.legend(ax, _canvas.labelled(ax))
+        legend(ax, labelled(ax))
     return ax
 
 
@@ -190,7 +191,7 @@ def paths(
     limits = limits or _frame(loss, list(trails.values()))
     grid = np.stack(np.meshgrid(*(np.linspace(a, b, _GRID) for a, b in limits)), axis=-1)
     heights = np.asarray(jax.vmap(jax.vmap(loss))(jnp.asarray(grid, float)))
-    # Levels by quantile show a narrow valley and its steep walls alike.
+    # Evenly spaced levels would all lie on the steep walls. Quantiles show a narrow valley too.
     levels = np.unique(np.nanquantile(heights, np.linspace(0.04, 0.98, 14) ** 2))
 
     ax = axes(ax)
@@ -199,11 +200,13 @@ def paths(
         ax.plot(*trail.T, marker="o", markevery=[-1], linewidth=1.2, label=name)
     ax.plot(*np.asarray(start), "k*", markersize=10, label="start")
     ax.set(xlabel="x", ylabel="y", xlim=limits[0], ylim=limits[1])
-    _canvas.legend(ax, _canvas.labelled(ax))
+    legend(ax, labelled(ax))
     return ax
 
 
 def _trail(loss: _Loss, tx: Link, start: jax.Array, steps: int) -> np.ndarray:
+    """The points that `tx` visits, beginning with `start`."""
+
     def step(carry: tuple[jax.Array, Tree], _: None) -> tuple[tuple[jax.Array, Tree], jax.Array]:
         value, grad = jax.value_and_grad(loss)(carry[0])
         point, state = tx.step(grad, *carry, value=value)
@@ -213,7 +216,7 @@ def _trail(loss: _Loss, tx: Link, start: jax.Array, steps: int) -> np.ndarray:
 
 
 def _frame(loss: _Loss, trails: list[np.ndarray]) -> _Limits:
-    """Limits around the paths, leaving out the far reaches of one that diverges."""
+    """Axis limits that hold the paths, except for points whose loss is far above the first."""
     points = np.concatenate(trails)
     heights = np.asarray(jax.vmap(loss)(jnp.asarray(points)))
     ceiling = heights[0] + 3 * (heights[0] - heights[np.isfinite(heights)].min() + abs(heights[0]))

@@ -1,1 +1,5 @@
-"""What `optx.plot` is made of: reading a log, and drawing what was read."""
+"""The implementation of `optx.plot`.
+
+`logs` reads the user's log into series of numbers. `history` and `panels` each lay out one kind of
+plot, from the pieces in `drawing`.
+"""
