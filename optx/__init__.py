@@ -6,6 +6,7 @@ from optx import plot
 from optx._arrays.arithmetic import safe_sqrt
 from optx._arrays.norm import global_norm
 from optx._arrays.slots import Slots
+from optx._carry_over.carry_over import carry_over
 from optx._core.boundary import apply_updates
 from optx._core.chain import chain
 from optx._core.rule.hyper import Hyper
@@ -18,7 +19,6 @@ from optx._inspect.access import (
     scale_loss,
     set_learning_rate,
 )
-from optx._inspect.carry_over import carry_over
 from optx._inspect.post_hoc import post_hoc_ema
 from optx._inspect.set_params import set_params
 from optx._inspect.set_step import set_step

@@ -13,7 +13,8 @@ import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
 LAYERS = "_stored _config _trees _arrays _core _matrix _parts _optax _schedules _rules _wrappers"
-LAYERS = [*LAYERS.split(), "_smooth", "_inspect", "_compile", "_training", "_plot", "plot"]
+LAYERS = [*LAYERS.split(), "_smooth", "_inspect", "_carry_over"]
+LAYERS += ["_compile", "_training", "_plot", "plot"]
 # A function may import these when it is called, even from a lower layer.
 ON_DEMAND = ("optx._compile", "optx._matrix.stages", "optx._optax", "optx._parts.rows")
 HARDWARE = re.compile(

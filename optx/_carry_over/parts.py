@@ -1,8 +1,13 @@
-"""Splits a saved state into its parts: optx's records, Optax's named tuples, and loose arrays.
+"""Splits a state into *parts*, the units that `carry_over` matches.
 
-A checkpoint loses the classes, so a part is known by its set of fields. The state of
-`optax.adamw(schedule)` is `(ScaleByAdamState, EmptyState, ScaleByScheduleState)`, and reads as two
-parts: an "adam" at `0`, with the fields `count mu nu`, and a "schedule" at `2`, with `count`.
+A part is one of optx's records, one of another library's named tuples, or a loose array that is in
+neither. Each array has a *path*, from the root of the whole state, and a *key*, which is its path
+within its part.
+
+A checkpoint may have turned the named tuples into dicts, so a part is recognised by its set of
+fields. For example, the state of `optax.adamw(schedule)` is `(ScaleByAdamState, EmptyState,
+ScaleByScheduleState)`. It has two parts: an "adam" at `0`, with the fields `count mu nu`, and a
+"schedule" at `2`, with `count`.
 """
 
 import collections
@@ -18,11 +23,14 @@ from jax import Array
 
 from optx._config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS, is_record
+from optx._core.rule.rule import subclasses
 from optx._optax.states import OPTAX_KINDS, kind_with
+from optx._rules.base import Rule
 from optx._trees.boxes import unboxed
 from optx._trees.paths import Path, flatten_with_paths
 from optx._wrappers.inject import InjectState
 
+# The fields in which Optax's wrappers keep the states inside them.
 _OPTAX_NESTED = {
     "inner_state",
     "inner_states",
@@ -30,10 +38,12 @@ _OPTAX_NESTED = {
     "base_optimizer_state",
     "fast_state",
 }
-# A field that shows that a wrapper, of either library, runs its links on only some of the calls.
+# A wrapper of either library that has one of these fields runs its links on only some calls. So the
+# step counts inside it fall behind those outside.
 _PAUSES = {"total": "window", "acc_grads": "window", "skipped": "guard", "last_finite": "guard"}
 
-# One of our record classes, the name of a foreign named tuple, or None for a loose array.
+# What a part is: one of optx's record classes, a name for another library's named tuple, or None
+# for a loose array. The name comes from `OPTAX_KINDS`, or else is the tuple's fields.
 Kind: TypeAlias = type | str | None
 Node: TypeAlias = dict[str, Tree]  # a tree node's children, by key
 
@@ -46,7 +56,7 @@ _FACTORS = ("nu_row", "nu_column", "nu_neuron")
 
 @dataclass(frozen=True)
 class Coded:
-    """An 8-bit slot, which passes for the float array that it holds."""
+    """An 8-bit slot's codes and scales, with the shape and dtype of the floats that they encode."""
 
     codes: Array
     scale: Array
@@ -67,11 +77,12 @@ Value: TypeAlias = Tree
 
 
 class Source(NamedTuple):
-    """An array, and the paths that it was read from."""
+    """A value, and the paths of the arrays that it was read or computed from."""
 
     value: Value
     paths: tuple[Path, ...]
-    # For a slot: the scalars of its rule that go with it, such as the age, by their keys.
+    # The scalars of the part that it came from, such as a rule's age, by their keys. They follow a
+    # moment into its new link.
     history: Mapping[Path, "Source"] = types.MappingProxyType({})
 
 
@@ -81,14 +92,17 @@ Matches: TypeAlias = dict[Path, Source]
 
 @dataclass(frozen=True)
 class Place:
+    """Where a part is in its state. The looser forms find it again after a change of chain."""
+
     path: Path = ()
     unwrapped: Path = ()  # the path as it would be without wrappers
-    ungrouped: Path = ()  # and without partitions either
+    ungrouped: Path = ()  # the path as it would be without wrappers or partitions
     names: frozenset[str] = frozenset()  # the labels and link names on the way
     pauses: tuple[str, ...] = ()  # the kinds of wrapper on the way that hold steps back
     ends_chain: bool = False  # whether it is the last of several links in Optax's chain
 
     def under(self, key: str, *, is_name: bool = False) -> "Place":
+        """The place of the child at `key`. `is_name` says that the key names a link or a group."""
         return Place(
             (*self.path, key),
             (*self.unwrapped, key),
@@ -100,13 +114,15 @@ class Place:
 
 @dataclass(frozen=True)
 class Part:
+    """One record, named tuple or loose array of a state, with the arrays that it holds itself."""
+
     kind: Kind
     place: Place
-    arrays: dict[Path, Source]  # its own, by their keys: their `bare` paths within it
-    resizes: frozenset[Path] = frozenset()  # the keys that take an array of another size
+    arrays: dict[Path, Source]  # by key, and without those of the states nested inside it
+    resizes: frozenset[Path] = frozenset()  # the keys that accept an array of another size
 
     @property
-    def is_ours(self) -> bool:
+    def is_optx_record(self) -> bool:
         return isinstance(self.kind, type)
 
     def is_window(self) -> bool:
@@ -114,6 +130,7 @@ class Part:
         return isinstance(self.kind, type) and "total" in DECLARATIONS[self.kind].trees
 
     def path_of(self, key: Path) -> Path:
+        """The path, from the root of the state, of the array at `key`."""
         return self.arrays[key].paths[0]
 
     def is_outside(self, paths: set[Path]) -> bool:
@@ -127,6 +144,7 @@ class Part:
             return False
         if key not in self.resizes:
             return np.shape(old) == np.shape(new)
+        # A mean over rows must not be resized into a mean over columns.
         is_factor = key[:1] == ("slots",) and key[1] in _FACTORS
         return not is_factor or all((a == 1) == (b == 1) for a, b in zip(old.shape, new.shape))
 
@@ -141,18 +159,18 @@ class Part:
         """For each leaf that a rule keeps state for, the key of each slot."""
         leaves: dict[Path, dict[str, Path]] = collections.defaultdict(dict)
         for key in self.arrays:
-            if self.is_ours and key[:1] == ("slots",):
+            if self.is_optx_record and key[:1] == ("slots",):
                 leaves[key[2:]][key[1]] = key
         return dict(leaves)
 
 
-def bare(path: Path) -> Path:
-    """`path` without the key `value`, which a checkpoint has in place of a Flax box."""
-    return bare(path[:-1]) if path[-1:] == ("value",) else path
+def without_box_key(path: Path) -> Path:
+    """`path` without a trailing `value`, the key that a checkpoint has in place of a Flax box."""
+    return without_box_key(path[:-1]) if path[-1:] == ("value",) else path
 
 
-def agreed(sources: Iterable[Source]) -> Source | None:
-    """One source that stands for all, if they are the same array or equal scalars."""
+def common_source(sources: Iterable[Source]) -> Source | None:
+    """One source that stands for all, if they are the same array or equal scalars. Else `None`."""
     unique = list({source.paths: source for source in sources}.values())
     if len(unique) <= 1:
         return next(iter(unique), None)
@@ -161,35 +179,48 @@ def agreed(sources: Iterable[Source]) -> Source | None:
         # Scalars have a leading axis in a state that is stacked, as for `pmap`.
         if any(isinstance(x.value, Coded) or np.ndim(x.value) > 1 for x in (first, other)):
             return None
-        ours, theirs = known(first.value), known(other.value)
+        ours, theirs = concrete(first.value), concrete(other.value)
         if ours is None or theirs is None or not np.array_equal(ours, theirs):
             return None
     return first._replace(paths=tuple(path for source in unique for path in source.paths))
 
 
-def taken(matches: Matches) -> set[Path]:
+def used_paths(matches: Matches) -> set[Path]:
     """The paths in the old state that `matches` draws on."""
     return {path for source in matches.values() for path in source.paths}
 
 
-def known(x: Value) -> np.ndarray | None:
-    """The value of `x`, unless it is traced or abstract."""
+def concrete(x: Value) -> np.ndarray | None:
+    """`x` as a NumPy array, or `None` if it is traced, abstract or a random key."""
     is_key = hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
     return None if is_traced(x) or is_key or isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x)
 
 
+def is_rule_name(name: str) -> bool:
+    """Whether some rule has this name. A link with any other name was renamed by the user."""
+    return any(cls.__name__ == name for cls in subclasses(Rule))
+
+
 def _number_kind(x: Value) -> np.dtype | str:
+    """The dtype, except that all floats count as one, since a state may change its precision."""
     dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
     return "float" if jax.dtypes.issubdtype(dtype, jnp.floating) else dtype
 
 
+# Finding the parts
+
+
 def find_parts(state: Tree, like: Tree) -> list[Part]:
-    """The parts of `state`. It may also hold any other kind of named tuple that `like` holds."""
+    """The parts of `state`, outermost first.
+
+    Besides optx's records and Optax's states, it recognises any other kind of named tuple that is
+    in `like`, such as the state of a user's own transformation.
+    """
     kinds = dict(OPTAX_KINDS)
     for fields in _foreign_tuples(unboxed(like)):
         kinds[fields] = fields
     root = Place()
-    if _record_class(unboxed(state)) is InjectState:  # the one record that stands outside a dict
+    if _record_class(unboxed(state)) is InjectState:  # no dict around it gives it a name
         root = Place((), ("inject_hyperparams",), ("inject_hyperparams",))
     return list(_walk(unboxed(state), root, kinds))
 
@@ -201,7 +232,7 @@ def _walk(node: Tree, place: Place, kinds: Mapping[str, str]) -> Iterator[Part]:
     elif kind := _record_class(node) or _foreign_kind(node, kinds):
         own = {field: x for field, x in children.items() if field not in _nested_fields(kind)}
         arrays = {
-            bare((field, *path)): Source(leaf, ((*place.path, field, *path),))
+            without_box_key((field, *path)): Source(leaf, ((*place.path, field, *path),))
             for field, tree in own.items()
             for path, leaf in flatten_with_paths(tree)
             if leaf is not None
@@ -210,22 +241,28 @@ def _walk(node: Tree, place: Place, kinds: Mapping[str, str]) -> Iterator[Part]:
         for inside, state in _nested(kind, children, place):
             yield from _walk(state, inside, kinds)
     else:
+        # A plain container. Optax's chain is a tuple, whose keys here are "0", "1" and so on.
         last = max(filter(str.isdecimal, children), key=int, default="0")
         for key, child in children.items():
             inside = place.under(key, is_name=not key.isdecimal())
-            yield from _walk(child, replace(inside, ends_chain=key == last != "0"), kinds)
+            yield from _walk(child, replace(inside, ends_chain=key == last and key != "0"), kinds)
 
 
 def _nested_fields(kind: Kind) -> set[str | None]:
+    """The fields in which this kind of part holds other states."""
     if isinstance(kind, type):
         return {DECLARATIONS[kind].inner, DECLARATIONS[kind].groups}
     return {*_OPTAX_NESTED}
 
 
 def _nested(kind: Kind, fields: Node, place: Place) -> Iterator[tuple[Place, Tree]]:
-    """The states inside a part."""
+    """The states inside a part, each with its place.
+
+    Under one of optx's wrappers, the `unwrapped` and `ungrouped` paths leave out the wrapper's
+    name. Under its `partition`, only `ungrouped` leaves out the name and the label.
+    """
     pauses = (*place.pauses, *(_PAUSES[field] for field in fields if field in _PAUSES))
-    for field in filter(_nested_fields(kind).__contains__, fields):
+    for field in (name for name in fields if name in _nested_fields(kind)):
         inside = replace(place.under(field), pauses=pauses)
         unwrapped, ungrouped = place.unwrapped[:-1], place.ungrouped[:-1]
         if kind == "partition":
@@ -241,7 +278,7 @@ def _nested(kind: Kind, fields: Node, place: Place) -> Iterator[tuple[Place, Tre
 
 
 def _children(node: Tree) -> Node | None:
-    """None if `node` is an array."""
+    """The direct children of a tree node, or `None` if it is a leaf."""
     if node is None:
         return {}
     entries = flatten_with_paths(node, lambda x: x is not node)
@@ -249,6 +286,7 @@ def _children(node: Tree) -> Node | None:
 
 
 def _is_array(node: Tree) -> bool:
+    """Whether `node` is an array, perhaps inside what a checkpoint made of a Flax box."""
     children = _children(node)
     return children is None or (children.keys() == {"value"} and _is_array(children["value"]))
 
@@ -258,6 +296,7 @@ def _is_named_tuple(node: Tree) -> bool:
 
 
 def _record_class(node: Tree) -> type | None:
+    """The class of `node`, if it is a record or a dict that a checkpoint made of one."""
     if is_record(node):
         return type(node)
     if not isinstance(node, Mapping):
@@ -268,7 +307,8 @@ def _record_class(node: Tree) -> type | None:
         needed = scalars or [*filter(None, (declared.inner, declared.groups))]
         if not needed or not set(needed) <= node.keys() <= fields.keys():
             continue
-        # A link may be called `inner` or `groups` too, but then it holds scalars, not links.
+        # A chain may have a link that is named `inner` or `groups`. That link holds arrays, whereas
+        # a wrapper's field of the same name holds more links.
         inside = [] if scalars else [node[needed[0]]]
         holds_links = not any(is_record(x) or _holds_arrays(x) for x in inside)
         if holds_links and all(_is_array(node[field]) for field in scalars):
@@ -282,6 +322,7 @@ def _holds_arrays(node: Tree) -> bool:
 
 
 def _foreign_kind(node: Tree, kinds: Mapping[str, str]) -> str | None:
+    """The kind of `node`, if it is one of the named tuples in `kinds`, or a dict made of one."""
     children = _children(node) or {}
     kind = kind_with(children, kinds)
     return kind if kind and (_is_named_tuple(node) or not _holds_parts(children, kinds)) else None

@@ -1,8 +1,11 @@
-"""Finds the values for a state in the parts of an Optax state, which is laid out differently.
+"""Translates an Optax state, which is laid out differently, into values for an optx state.
 
-Each of Optax's parts proposes values for the arrays of ours that it could stand for. A proposal
-holds only if nothing rivals it on either side. Step counts are not tied to one part: a rule of ours
-has one count, where Optax's chain has one for each schedule, or none.
+In this module, `ours` is a part of the new state, and `theirs` is one of Optax's old parts. Each of
+theirs proposes values for the arrays of ours that it could fill. A proposal is accepted only if it
+is clearly the best, both for the new array and for the old one. We never guess between equals.
+
+Step counts are found separately. An optx rule has exactly one, whereas Optax's chain has one for
+each schedule, or none at all.
 """
 
 import collections
@@ -17,11 +20,9 @@ from jax.typing import ArrayLike
 
 from optx._arrays.arithmetic import square
 from optx._arrays.dtypes import widen
+from optx._carry_over.parts import Part, Source, common_source, is_rule_name
 from optx._config.arguments import is_traced
-from optx._core.rule.rule import subclasses
 from optx._core.rule.state import RuleState
-from optx._inspect.parts import Part, Source, agreed
-from optx._rules.base import Rule
 from optx._rules.clipping import ClipState
 from optx._trees.paths import Path, show
 from optx._wrappers.guards import GuardState
@@ -33,7 +34,8 @@ T = TypeVar("T")
 
 _ADAMS = "adam adamw nadam nadamw scale_by_adam radam lamb adamax adabelief muon"
 
-# A kind of Optax part, the rules that take their slots from it, and the field for each slot.
+# Each row has a kind of Optax part, the optx rules that can continue it, and Optax's field for each
+# of their slots.
 _SLOTS = [
     ("adam", _ADAMS, {"mu": "mu", "nu": "nu"}),
     ("adam", "rmsprop", {"mu": "mu", "variance": "nu"}),
@@ -57,7 +59,7 @@ _SLOTS = [
         {"mu": "exp_avg", "nu": "exp_avg_sq", "grad_sum": "grad_sum", "start": "params0"},
     ),
 ]
-# The field for each scalar that goes with the slots.
+# Optax's field for each of a rule's scalars that must move together with its slots.
 _HISTORY = {
     ("age",): "count",
     ("scalars", "estim_lr"): "estim_lr",
@@ -69,17 +71,19 @@ _HISTORY = {
 
 
 class _Proposal(NamedTuple):
+    """An offer to fill the array at `key` in `ours` with `source`, which comes from `theirs`."""
+
     ours: Part
     key: Path
     theirs: Part
     source: Source
-    score: tuple[int, ...]
+    score: tuple[int, ...]  # among rival proposals, the highest wins
 
 
 def from_optax(
     old: list[Part], new: list[Part], filled: Mapping[Path, Source]
 ) -> tuple[dict[Path, Source], list[str]]:
-    """Sources for the paths in `new` that are not `filled`, and doubts for the user to hear of."""
+    """Returns sources for the paths in `new` that are not yet `filled`, and any problems."""
     proposals = [
         proposal
         for ours in new
@@ -88,39 +92,43 @@ def from_optax(
         if ours.path_of(proposal.key) not in filled
     ]
     found, contested = _unrivalled(proposals)
-    doubts = [_window_doubt(p) for p in proposals if p.theirs.kind == "multi_steps"]
+    problems = [_window_problem(p) for p in proposals if p.theirs.kind == "multi_steps"]
     for ours in filter(has_clock, new):
         donors = [p.theirs for p in proposals if p.ours is ours and ours.path_of(p.key) in found]
         path, counts = ours.path_of(("steps",)), _counts(ours, donors, old)
         if counts and path not in filled:
-            if count := agreed(counts):
+            if count := common_source(counts):
                 found[path] = count
             else:
                 contested.append(path)
     if contested:
-        doubts.append(
+        problems.append(
             f"Several of Optax's arrays could stand for {show(contested[0])}, which starts afresh. "
             "To tell the links apart, give them the same names on both sides, with named_chain."
         )
-    return found, [*dict.fromkeys(filter(None, doubts))]
+    return found, [*dict.fromkeys(filter(None, problems))]
 
 
 def _proposals(ours: Part, theirs: Part, old: list[Part]) -> Iterator[_Proposal]:
     is_rule = ours.kind is RuleState
     offers = _slots(ours, theirs) if is_rule else _fields(ours, theirs)
     sources = {key: x for key, x in offers if key in ours.arrays and ours.accepts(key, x)}
-    if not ours.is_ours and not sources.keys() == ours.arrays.keys() == theirs.arrays.keys():
+    # An Optax link in the new chain takes the whole of an old one, or nothing.
+    if not ours.is_optx_record and not sources.keys() == ours.arrays.keys() == theirs.arrays.keys():
         return
-    score = (0 if is_rule else len(sources), *_closeness(ours, theirs, old))
+    # Prefer the part that fills more of a wrapper, then the one that shares more names with ours,
+    # and then the one that runs on the same calls.
+    shared_names = len(ours.place.names & theirs.place.names)
+    score = (
+        0 if is_rule else len(sources),
+        shared_names,
+        _pauses(ours, old) == theirs.place.pauses,
+    )
     yield from (_Proposal(ours, key, theirs, source, score) for key, source in sources.items())
 
 
-def _closeness(ours: Part, theirs: Part, old: list[Part]) -> tuple[int, int]:
-    return len(ours.place.names & theirs.place.names), _pauses(ours, old) == theirs.place.pauses
-
-
 def _pauses(ours: Part, old: list[Part]) -> tuple[str, ...]:
-    """The wrappers around `ours` that hold steps back, less those that came with the move."""
+    """The kinds of wrapper around `ours` that hold steps back, if the old state had them too."""
     known = {pause for part in old for pause in part.place.pauses}
     return tuple(pause for pause in ours.place.pauses if pause in known)
 
@@ -134,9 +142,10 @@ def _unrivalled(proposals: list[_Proposal]) -> tuple[dict[Path, Source], list[Pa
     found, contested = {}, []
     for path, rivals in by_target.items():
         best = _best(rivals, lambda p: p.score)
-        source = agreed(p.source for p in best)
+        source = common_source(p.source for p in best)
         claims = _best(by_source[best[0].source.paths], lambda p: p.score)
-        is_shared = len(best) > 1 or best[0].key == ("count",)  # equal scalars, in any order
+        # Equal scalars are interchangeable, so it does not matter which part gets which.
+        is_shared = len(best) > 1 or best[0].key == ("count",)
         if source and (is_shared or all(claim.ours is best[0].ours for claim in claims)):
             found[path] = source
         elif any(claim.ours is best[0].ours for claim in claims):
@@ -145,6 +154,7 @@ def _unrivalled(proposals: list[_Proposal]) -> tuple[dict[Path, Source], list[Pa
 
 
 def _best(items: list[T], score: Callable[[T], int | tuple[int, ...]]) -> list[T]:
+    """All the items that share the highest score."""
     highest = max(map(score, items), default=None)
     return [item for item in items if score(item) == highest]
 
@@ -153,7 +163,7 @@ def _best(items: list[T], score: Callable[[T], int | tuple[int, ...]]) -> list[T
 
 
 def _slots(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
-    """For each leaf, all the slots that `theirs` keeps, or none of them."""
+    """Offers a rule's slots. For each leaf, that is all the slots in a row of `_SLOTS`, or none."""
     history = {k: theirs.arrays[f,] for k, f in _HISTORY.items() if (f,) in theirs.arrays}
     for kind, rules, fields in _SLOTS:
         if kind != theirs.kind or not _may_be(ours, theirs, rules.split(), fields):
@@ -168,18 +178,21 @@ def _slots(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
 
 
 def _may_be(ours: Part, theirs: Part, rules: list[str], fields: Mapping[str, str]) -> bool:
-    """Whether `ours` may be one of `rules`. A name of the user's own does not say which it is."""
+    """Whether `ours` may be one of `rules`. A link that the user has named could be any rule."""
     name = ours.place.path[-1]
+    # A name that is also on Optax's side is the user's own. A suffix numbers repeated links.
     rule = None if name in theirs.place.names else re.sub(r"_\d+$", "", name)
-    # A trace that ends its chain comes after the learning rate, and so is a velocity.
+    # A trace at the end of Optax's chain comes after the learning rate, so it holds a velocity.
+    # Anywhere else it holds a sum of gradients, as `sgd` does.
     if "velocity" in fields and not theirs.place.ends_chain:
         return False
     if rule == "sgd" and theirs.place.ends_chain:
         return False
-    return rule in rules or all(rule != cls.__name__ for cls in subclasses(Rule))
+    return rule in rules or rule is None or not is_rule_name(rule)
 
 
 def _converted(slot: str, given: Mapping[str, Source], shape: tuple[int, ...]) -> ArrayLike:
+    """Optax's array for `slot`, in the form that optx keeps."""
     value = given[slot].value
     if slot == "variance":  # Optax keeps the mean square
         return jnp.maximum(_wide(value).real - square(_wide(given["mu"].value)), 0)
@@ -198,6 +211,8 @@ def _wide(x: ArrayLike) -> Array:
 
 
 def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
+    """Offers values for the fields of a wrapper, or of an Optax link that is in both chains."""
+
     def read(field: str, convert: Callable[[ArrayLike], ArrayLike] = lambda x: x) -> Source:
         source = theirs.arrays[field,]
         return source._replace(value=convert(source.value))
@@ -234,7 +249,8 @@ def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
         yield ("phase",), read("steps_since_sync")
 
 
-def _window_doubt(proposal: _Proposal) -> str | None:
+def _window_problem(proposal: _Proposal) -> str | None:
+    """The problem with an open `MultiSteps` window, if it matters whether that holds a mean."""
     calls = proposal.theirs.arrays["mini_step",].value
     if not is_traced(calls) and np.max(calls) < 2:  # a mean of one call is also its sum
         return None
@@ -249,16 +265,22 @@ def _window_doubt(proposal: _Proposal) -> str | None:
 
 
 def has_clock(ours: Part) -> bool:
-    """Whether its `steps` only drive schedules. Those of an average also weigh its history."""
+    """Whether the part's `steps` only drive schedules, so that any link's count can fill them.
+
+    An average is different, since its count also says how much history it holds.
+    """
     return ours.kind in (RuleState, ClipState, InjectState)
 
 
 def _counts(ours: Part, donors: list[Part], old: list[Part]) -> list[Source]:
-    """The counts that advance on the same calls as `ours`, and are the nearest to it."""
+    """Optax's counts that advanced on the same calls as `ours`, and are the nearest to it.
+
+    `donors` are the old parts that gave `ours` its other arrays.
+    """
     pauses = donors[0].place.pauses if donors else _pauses(ours, old)
     parts = [part for part in old if part.place.pauses == pauses and _clocks(part)]
     parts = _best(parts, lambda part: len(part.place.names & ours.place.names))
-    # A schedule's count goes before a rule's, which a trainer may have reset or kept by itself.
+    # Prefer a schedule's count to a rule's, which a trainer may have reset or kept separately.
     parts = _best(parts, lambda part: part.kind in ("schedule", "inject"))
     counts = [count for part in parts for count in _clocks(part)]
     windows = (p for p in old if p.kind == "multi_steps" and (*p.place.pauses, "window") == pauses)
@@ -266,11 +288,12 @@ def _counts(ours: Part, donors: list[Part], old: list[Part]) -> list[Source]:
 
 
 def _clocks(theirs: Part) -> list[Source]:
+    """The step counts in one of Optax's parts that could drive a schedule."""
     counts = {key: x for key, x in theirs.arrays.items() if key[-1:] == ("count",)}
     if theirs.kind == "inject":
-        # Each schedule has its own count, which as a rule stands for the wrapper's too.
+        # Each injected schedule has a count of its own, which usually equals the wrapper's.
         own = counts["count",]
         scheduled = (x for key, x in counts.items() if key[0] == "hyperparams_states")
-        return [agreed([x, own]) or x for x in scheduled] or [own]
+        return [common_source([x, own]) or x for x in scheduled] or [own]
     is_known = theirs.kind == "schedule" or any(theirs.kind == kind for kind, *_ in _SLOTS)
     return [counts["count",]] if is_known and ("count",) in counts else []

@@ -1,7 +1,11 @@
-"""Finds the values for a state in the `state_dict()` of a torch optimizer.
+"""Translates the `state_dict()` of a torch optimizer into values for an optx state.
 
-torch numbers its parameters, and lays some out differently. The user's own conversion of the
-weights knows both, so it is run on each kind of moment, and on labels that tell where each went.
+torch knows its parameters only by number, and lays some out differently: a linear layer's weight is
+transposed, for example. The user already has a function, `convert`, that turns torch's weights into
+the JAX tree. So we run it on each kind of moment in place of the weights.
+
+We also run it once on arrays filled with labels. Where the labels end up shows which of torch's
+parameters went into each leaf, and so which step count belongs to that leaf.
 """
 
 import re
@@ -11,13 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from optx._carry_over.from_optax import has_clock
+from optx._carry_over.parts import AGE, STEPS, Matches, Part, Source, is_rule_name, without_box_key
+from optx._carry_over.problems import Removal
 from optx._config.arguments import Tree
-from optx._core.rule.rule import subclasses
 from optx._core.rule.state import RuleState
-from optx._inspect.doubts import Removal
-from optx._inspect.from_optax import has_clock
-from optx._inspect.parts import AGE, STEPS, Matches, Part, Source, bare
-from optx._rules.base import Rule
 from optx._trees.boxes import unboxed
 from optx._trees.paths import Path, flatten_with_paths, nearest, show
 
@@ -38,11 +40,12 @@ _SLOTS = [
     ("adagrad", {"nu": "sum"}),
     ("adadelta", {"nu": "square_avg", "nu_update": "acc_delta"}),
 ]
+# The entries of a parameter's state that are not shaped like it, and so cannot be converted.
 _SCALARS = ("step", "mu_product")
 
 
-class _Kind(NamedTuple):
-    """What some of torch's parameters have in common."""
+class _Profile(NamedTuple):
+    """A torch parameter's step count, learning rate and names of moments. Each gets one label."""
 
     step: int | None
     rate: float
@@ -50,9 +53,11 @@ class _Kind(NamedTuple):
 
 
 class _Leaf(NamedTuple):
-    kinds: list[_Kind]  # of the parameters that went into it
-    arrays: dict[str, np.ndarray]
-    is_idle: bool  # whether one more, with no state, did
+    """The state for one leaf of the JAX tree, which may join several of torch's parameters."""
+
+    profiles: list[_Profile]  # of those parameters that have state
+    arrays: dict[str, np.ndarray]  # the converted moments, by torch's names
+    has_idle_param: bool  # whether one of the parameters has no state
 
 
 def is_state_dict(state: Tree) -> bool:
@@ -62,39 +67,44 @@ def is_state_dict(state: Tree) -> bool:
 def from_torch(
     saved: Mapping[str, Any], convert: Callable[[list[Any]], Tree], new: list[Part]
 ) -> tuple[Matches, list[str], list[str]]:
-    """The matches, the doubts, and the arrays of torch's that nothing takes."""
-    leaves, matches, doubts = _leaves(saved, convert), Matches(), list[str]()
-    steps = {kind.step for leaf in leaves.values() for kind in leaf.kinds} - {None}
+    """Returns the matches, the problems, and the paths of torch's arrays that nothing takes."""
+    leaves, matches, problems = _leaves(saved, convert), Matches(), list[str]()
+    steps = {profile.step for leaf in leaves.values() for profile in leaf.profiles} - {None}
     for part in new:
         own: set[int | None] = set()
         if part.kind is RuleState and part.slots():
-            doubts += _fill_rule(part, leaves, matches, own)
+            problems += _fill_rule(part, leaves, matches, own)
         if (has_clock(part) or part.kind == "schedule") and (counts := own - {None} or steps):
-            clock = part.path_of(STEPS if part.is_ours else ("count",))
+            clock = part.path_of(STEPS if part.is_optx_record else ("count",))
             matches[clock] = Source(np.int32(max(filter(None, counts), default=0)), ())
     used = {path for source in matches.values() for path in source.paths}
     fields = (
-        (path, x) for path, leaf in leaves.items() for k in leaf.kinds for x in sorted(k.fields)
+        (path, x) for path, leaf in leaves.items() for k in leaf.profiles for x in sorted(k.fields)
     )
     dropped = [*dict.fromkeys("/".join((*path, x)) for path, x in fields if (*path, x) not in used)]
     if dropped:
-        is_removal = used and all(x.is_ours or x.kind == "schedule" or not x.arrays for x in new)
-        doubts.append(
-            (Removal if is_removal else str)(f"No rule of optx's takes torch's {dropped[0]}.")
+        is_removal = used and all(
+            x.is_optx_record or x.kind == "schedule" or not x.arrays for x in new
         )
+        message = f"No rule of optx's takes torch's {dropped[0]}."
+        problems.append(Removal(message) if is_removal else message)
     elif any(saved["state"].values()) and not used:
-        doubts.append("convert returns none of the arrays in its list. It must build on them.")
+        problems.append("convert returns none of the arrays in its list. It must build on them.")
     if not steps and any("initial_lr" in group for group in saved["param_groups"]):
-        doubts.append(
+        problems.append(
             "torch's run has a scheduler, but its optimizer kept no step count, so schedules start "
             "again. Go on, and call optx.set_step(state, scheduler.last_epoch)."
         )
-    return matches, doubts, dropped
+    return matches, problems, dropped
 
 
 def _fill_rule(
     part: Part, leaves: dict[Path, _Leaf], matches: Matches, steps: set[int | None]
 ) -> Iterator[str]:
+    """Adds a rule's slots and age to `matches`, and yields the problems.
+
+    It also adds the step counts of the rule's leaves to `steps`.
+    """
     name, unused = show(part.place.path), []
     for path, keys in part.slots().items():
         if (leaf := leaves.get(path)) is None:
@@ -102,16 +112,17 @@ def _fill_rule(
                 f"convert returned nothing for {show(path)} (nearest: "
                 f"{nearest('/'.join(path), leaves)}). It must give the parameters' structure."
             )
-        elif not leaf.kinds:
+        elif not leaf.profiles:
             unused.append(path)
         elif (fields := _fields_for(part, set(keys), leaf)) is None:
             yield (
                 f"{name} keeps {sorted(keys)} for {show(path)}, but torch kept "
-                f"{sorted(leaf.kinds[0].fields)}. Build the same rule, with the same options."
+                f"{sorted(leaf.profiles[0].fields)}. Build the same rule, with the same options."
             )
         else:
-            steps.update(kind.step for kind in leaf.kinds)
-            unused += [path] * leaf.is_idle
+            steps.update(profile.step for profile in leaf.profiles)
+            if leaf.has_idle_param:
+                unused.append(path)
             for slot, key in keys.items():
                 source = Source(_value(slot, fields[slot], leaf), ((*path, fields[slot]),))
                 if part.accepts(key, source):
@@ -136,59 +147,67 @@ def _fill_rule(
 
 
 def _fields_for(part: Part, slots: set[str], leaf: _Leaf) -> dict[str, str] | None:
+    """torch's name for each of `slots`, or `None` if torch's state for `leaf` is another rule's."""
     rule = re.sub(r"_\d+$", "", part.place.path[-1])
-    is_renamed = all(rule != cls.__name__ for cls in subclasses(Rule))
+    is_renamed = not is_rule_name(rule)
     for rules, fields in _SLOTS:
-        fits = fields.keys() == slots and all(x.fields == {*fields.values()} for x in leaf.kinds)
+        fits = fields.keys() == slots and all(x.fields == {*fields.values()} for x in leaf.profiles)
         if fits and (is_renamed or rule in rules.split()):
             return fields
     return None
 
 
 def _value(slot: str, field: str, leaf: _Leaf) -> np.ndarray:
-    value = leaf.arrays[field]
-    if slot == "velocity":
-        return leaf.arrays["velocity"]
-    return np.maximum(value - leaf.arrays["grad_avg"] ** 2, 0) if slot == "variance" else value
+    """torch's array for `slot`, in the form that optx keeps."""
+    if slot == "variance":  # torch keeps the mean square
+        return np.maximum(leaf.arrays[field] - leaf.arrays["grad_avg"] ** 2, 0)
+    return leaf.arrays["velocity" if slot == "velocity" else field]
 
 
 def _leaves(saved: Mapping[str, Any], convert: Callable[[list[Any]], Tree]) -> dict[Path, _Leaf]:
-    """torch's state by our paths."""
-    entries, kinds = [], []
+    """Runs `convert` on the labels and on each kind of moment, and gathers the results by leaf."""
+    entries, profiles = [], []
     for group in saved["param_groups"]:
         for entry in (saved["state"].get(index, {}) for index in group["params"]):
             entries.append({k: x for k, x in entry.items() if x is not None and k not in _SCALARS})
             step = int(entry["step"]) if "step" in entry else None
-            kinds.append(_Kind(step, float(group["lr"]), frozenset(entries[-1].keys() - {"like"})))
+            profiles.append(
+                _Profile(step, float(group["lr"]), frozenset(entries[-1].keys() - {"like"}))
+            )
             if "momentum_buffer" in entries[-1]:  # torch applies the rate after the momentum
-                entries[-1]["velocity"] = -kinds[-1].rate * _numpy(entry["momentum_buffer"])
-    # Labels are 5, 9, 13 and so on, of which halving one or adding 1 to it makes no other.
-    labels = {x: 4 * i + 5 for i, x in enumerate(dict.fromkeys(kinds))}
+                entries[-1]["velocity"] = -profiles[-1].rate * _numpy(entry["momentum_buffer"])
+    # The labels are 5, 9, 13 and so on. Halving one, or adding 1 to it, never gives another label,
+    # so we can tell if `convert` does such arithmetic.
+    labels = {x: 4 * i + 5 for i, x in enumerate(dict.fromkeys(profiles))}
     shapes = [tuple(next(iter(entry.values())).shape) if entry else None for entry in entries]
     trees: list[Tree] = []
 
     def column(arrays: Iterator[np.ndarray | int]) -> dict[Path, np.ndarray]:
+        """Converts one value for each of torch's parameters. An integer fills the whole array."""
         given = [
             None if shape is None else np.full(shape, x, np.float32) if isinstance(x, int) else x
             for x, shape in zip(arrays, shapes)
         ]
-        # Inside any transformation, Flax refuses to write into a model that was made outside it.
-        jax.jvp(lambda: trees.append(_called(convert, given)), (), ())
+        # `convert` might write these arrays into the user's live model. An empty `jvp` prevents
+        # that: inside a transformation, Flax 0.12.8 refuses to change a model from outside it.
+        jax.jvp(lambda: trees.append(_call_with_stand_ins(convert, given)), (), ())
         if len(trees) > 1 and trees[-1] is trees[0]:
             raise ValueError(
                 "carry_over: convert must build a new tree on each call. If it has written into "
                 "your weights, load them again."
             )
-        return _arrays_in(trees[-1])
+        flat = flatten_with_paths(unboxed(trees[-1]))
+        return {without_box_key(path): x for path, x in flat if hasattr(x, "dtype")}
 
-    found = column(labels[kind] for kind in kinds)
+    found = column(labels[profile] for profile in profiles)
     names = {name for entry in entries for name in entry} - {"like"}
     columns = {k: column(_numpy(x[k]) if k in x else 0 for x in entries) for k in names}
     leaves = {}
     for path, x in found.items():
         own = set(np.unique(np.asarray(x)).tolist()) - {0}
         is_moved = own <= set(labels.values())
-        # A leaf that does not depend on the list, such as a buffer, is the same in every column.
+        # A leaf with other values than labels is harmless only if it does not depend on the list.
+        # Such a leaf, a buffer for example, is the same in every column.
         if not is_moved and not all(np.array_equal(x, other[path]) for other in columns.values()):
             raise ValueError(
                 f"carry_over: convert changes the values of {show(path)}, which would be wrong for "
@@ -207,11 +226,8 @@ def _leaves(saved: Mapping[str, Any], convert: Callable[[list[Any]], Tree]) -> d
     return leaves
 
 
-def _arrays_in(tree: Tree) -> dict[Path, np.ndarray]:
-    return {bare(path): x for path, x in flatten_with_paths(unboxed(tree)) if hasattr(x, "dtype")}
-
-
 def _numpy(x: Any) -> np.ndarray:
+    """A tensor or an array as a NumPy array, in float32 if it had fewer bits."""
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         x = (x.float() if x.element_size() < 4 else x).numpy()
@@ -219,7 +235,7 @@ def _numpy(x: Any) -> np.ndarray:
 
 
 class _Absent(np.ndarray):
-    """Stands for a parameter of unknown shape, and comes through any rearrangement as it is."""
+    """Stands in for a parameter of unknown shape. Reshaping or slicing it changes nothing."""
 
     def _same(self, *args: object, **kwargs: object) -> Any:
         return self
@@ -227,7 +243,14 @@ class _Absent(np.ndarray):
     reshape = swapaxes = transpose = __getitem__ = _same
 
 
-def _called(convert: Callable[[list[Any]], Tree], arrays: list[np.ndarray | None]) -> Tree:
+def _call_with_stand_ins(
+    convert: Callable[[list[Any]], Tree], arrays: list[np.ndarray | None]
+) -> Tree:
+    """Calls `convert`, with a stand-in for each array that is `None`.
+
+    torch keeps no state for a parameter that never had a gradient, so its shape is unknown. We try
+    the likely ranks in turn, until `convert` accepts one.
+    """
     if all(x is not None for x in arrays):
         return convert(arrays)
     for rank in (2, 4, 3, 5):

@@ -1,13 +1,26 @@
-"""Says where a run will not go on as it was, given what `carry_over` could match."""
+"""Explains how the new run will differ from the old one, given what `carry_over` could match.
 
+Each problem is a message for the user, which names the fix. A plain string is an error unless
+`strict=False`. A `Removal` is only ever a note in the report.
+"""
+
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
+from optx._carry_over.parts import (
+    AGE,
+    PIN,
+    STEPS,
+    Matches,
+    Part,
+    Source,
+    concrete,
+    is_rule_name,
+    used_paths,
+)
 from optx._core.rule.state import RuleState
-from optx._inspect.evaluation import subclasses
-from optx._inspect.parts import AGE, PIN, STEPS, Matches, Part, Source, known, taken
-from optx._rules.base import Rule
 from optx._trees.paths import Path, show
 from optx._wrappers.ema import EmaState
 from optx._wrappers.inject import InjectState
@@ -15,47 +28,49 @@ from optx._wrappers.plateau import PlateauState
 
 
 class Removal(str):
-    """A loss that follows from removing a link, which the caller must have meant."""
+    """A problem that comes from removing a link. The user meant that, so it is not an error."""
 
 
-def carry_over_problems(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
-    used = taken(matches)
+def find_problems(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
+    """Yields a message for state that wrongly starts afresh, and for state that is left behind."""
+    used = used_paths(matches)
     for part in new:
         yield from _wrong_ages(part, matches)
         yield from _late_averages(part, matches)
-    if not any(part.is_ours for part in old):
+    if not any(part.is_optx_record for part in old):
         yield from _missed(old, new, matches)
     yield from _lost_beside_links(old, used)
     for part in filter(_has_run, old):
-        if part.is_ours:
+        if part.is_optx_record:
             yield from _lost_settings(part, used)
-        # These overlap, so only the first that applies is told.
+        # One loss often fails several of these checks, so report only the first problem.
         ours = (_replaced, _lost_leaves, _restarted, _lost_history, _lost_link, _lost_slots)
-        losses = ours if part.is_ours else (_lost_optax, _lost_array)
-        found = (doubt for loss in losses for doubt in loss(part, new, matches, used))
-        yield from filter(None, [next(found, None)])
+        losses = ours if part.is_optx_record else (_lost_optax, _lost_array)
+        found = (problem for loss in losses for problem in loss(part, new, matches, used))
+        yield from itertools.islice(found, 1)
 
 
 def _is_positive(count: Source) -> bool:
-    """Under `jit` there is no telling, so it may be."""
-    value = known(count.value)
+    """Whether a count is above 0. A traced count cannot be read, so assume that it is."""
+    value = concrete(count.value)
     return value is None or bool((value > 0).any())
 
 
 def _has_run(part: Part) -> bool:
-    """A link that has taken no step has nothing to lose, except a rate that was pinned."""
+    """Whether `part` may have something to lose: it has taken a step, or has a pinned rate."""
     has_pin = PIN in part.arrays and _pinned_rate(part) is not None
-    return not part.is_ours or STEPS not in part.arrays or has_pin or _has_steps(part)
+    return not part.is_optx_record or STEPS not in part.arrays or has_pin or _has_steps(part)
 
 
 def _has_steps(part: Part) -> bool:
-    # `set_step` may have moved the count of a trained link back to 0.
+    # Look beyond `steps`, since `set_step` may have moved a trained link's count back to 0.
     keys = (STEPS, AGE, ("mass",), ("phase",))
     return any(_is_positive(part.arrays[key]) for key in keys if key in part.arrays)
 
 
 def _pinned_rate(part: Part) -> float | None:
-    pin = known(part.arrays[PIN].value)
+    """The rate that `set_learning_rate` pinned, or `None` if there is none or it is traced."""
+    pin = concrete(part.arrays[PIN].value)
     return None if pin is None or pin.max() < 0 else float(pin.max())
 
 
@@ -63,18 +78,19 @@ def _others(count: int) -> str:
     return f" ({count} leaves differ in all)" if count > 1 else ""
 
 
-# What starts afresh beside older state
+# State that starts afresh, beside state that was carried over
 
 
 def _wrong_ages(rule: Part, matches: Matches) -> Iterator[str]:
+    """Second moments whose age differs from their rule's, so that bias correction is wrong."""
     if not rule.slots():
         return
     own_age = matches.get(rule.path_of(AGE), Source(0, ()))
-    age, odd = known(own_age.value), []
+    age, odd = concrete(own_age.value), []
     for leaf, keys in rule.slots().items():
         # Without a second moment to divide by, a wrong age does little harm.
         for path in [rule.path_of(key) for name, key in keys.items() if name in ("nu", "nu_row")]:
-            own = known(matches[path].history.get(AGE, own_age).value if path in matches else 0)
+            own = concrete(matches[path].history.get(AGE, own_age).value if path in matches else 0)
             if own is not None and age is not None and own.max() != age.max():
                 odd.append((leaf, own.max()))
     if odd and age is not None:
@@ -87,6 +103,7 @@ def _wrong_ages(rule: Part, matches: Matches) -> Iterator[str]:
 
 
 def _late_averages(average: Part, matches: Matches) -> Iterator[str]:
+    """Leaves that join an `ema` which has already been averaging the others."""
     mass = matches.get(average.path_of(("mass",))) if average.kind is EmaState else None
     if mass and _is_positive(mass) and (late := _fresh_leaves(average, matches)):
         yield (
@@ -107,11 +124,11 @@ def _fresh_leaves(part: Part, matches: Matches) -> dict[Path, tuple[int, ...]]:
 
 
 def _missed(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
-    """Moments that found nothing, where the point was to go on with Optax's run."""
+    """New links that found nothing in a foreign state, which the user surely meant to continue."""
     for part in new:
-        keys = [key for key in part.arrays if not part.is_ours or key[:1] == ("slots",)]
+        keys = [key for key in part.arrays if not part.is_optx_record or key[:1] == ("slots",)]
         if not keys and PIN in part.arrays and old and not any(p.kind for p in old):
-            keys = [STEPS]  # these arrays are no optimizer's, so even a schedule finds nothing
+            keys = [STEPS]  # the old tree is no optimizer's state, so the count is missing too
         if part.kind and keys and not any(part.path_of(key) in matches for key in keys):
             yield (
                 f"Nothing in the old state fits {show(part.place.path)}, which starts afresh. "
@@ -119,10 +136,13 @@ def _missed(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]
             )
 
 
-# What the old state held, and the new one does not
+# State that the old run had, and the new one lacks. `part` is an old part, `used` holds the old
+# paths that were matched, and a successor is a new part that could have continued `part`.
 
 
 def _lost_settings(part: Part, used: set[Path]) -> Iterator[str]:
+    """A pinned rate, a cut of the rate on a plateau, or an open window, that is left behind."""
+
     def is_lost(key: Path) -> bool:
         return key in part.arrays and part.path_of(key) not in used
 
@@ -133,7 +153,7 @@ def _lost_settings(part: Part, used: set[Path]) -> Iterator[str]:
             "To go on with it, call optx.set_learning_rate on the new state."
         )
     if part.kind is PlateauState and is_lost(("scale",)):
-        scale = known(part.arrays["scale",].value)
+        scale = concrete(part.arrays["scale",].value)
         if scale is not None and scale.min() != 1:
             yield Removal(
                 f"{where} had cut the rate by a factor of {scale.min():.6g}, which is now undone. "
@@ -143,22 +163,24 @@ def _lost_settings(part: Part, used: set[Path]) -> Iterator[str]:
         yield Removal(f"The open window of {where} is dropped. Switch when one has just closed.")
 
 
-def _may_be_one_link(part: Part, heir: Part) -> bool:
-    """A state does not say which rule made it, so rules are told apart by names and slots."""
-    names = {name for p in (part, heir) for name in p.place.path[-1:]}
-    if part.kind is not RuleState or heir.kind is not RuleState or len(names) < 2:
-        return part.kind is heir.kind
-    old, new = ({name for keys in p.slots().values() for name in keys} for p in (part, heir))
-    have_rates = PIN in part.arrays and PIN in heir.arrays
-    are_unrenamed = names <= {cls.__name__ for cls in subclasses(Rule)}
-    return old == new and (bool(old) or have_rates or not are_unrenamed)
+def _may_be_one_link(part: Part, successor: Part) -> bool:
+    """Whether two parts may be the same link, perhaps under a new name.
+
+    A state does not say which rule made it, so rules are told apart by their names and slots.
+    """
+    names = {name for p in (part, successor) for name in p.place.path[-1:]}
+    if part.kind is not RuleState or successor.kind is not RuleState or len(names) < 2:
+        return part.kind is successor.kind
+    old, new = ({name for keys in p.slots().values() for name in keys} for p in (part, successor))
+    have_rates = PIN in part.arrays and PIN in successor.arrays
+    return old == new and (bool(old) or have_rates or not all(map(is_rule_name, names)))
 
 
 def _replaced(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
-    """A rule that has given way to unrelated ones."""
-    heirs = [p for p in new if p.kind is RuleState and p.path_of(STEPS) not in matches]
-    has_heir = any(_may_be_one_link(part, heir) for heir in heirs)
-    if part.kind is RuleState and part.is_outside(used) and not has_heir:
+    """A rule that the user has replaced with unrelated ones, which counts as a removal."""
+    successors = [p for p in new if p.kind is RuleState and p.path_of(STEPS) not in matches]
+    has_successor = any(_may_be_one_link(part, successor) for successor in successors)
+    if part.kind is RuleState and part.is_outside(used) and not has_successor:
         yield from _lost_link(part, new, matches, used)
 
 
@@ -169,13 +191,13 @@ def _lost_leaves(part: Part, new: list[Part], matches: Matches, used: set[Path])
         for leaf, keys in part.memory().items()
         if not any(part.path_of(key) in used for key in keys)
     }
-    for heir in (p for p in new if left and p.kind is part.kind):
-        for leaf, shape in _fresh_leaves(heir, matches).items():
+    for successor in (p for p in new if left and p.kind is part.kind):
+        for leaf, shape in _fresh_leaves(successor, matches).items():
             if leaf in left or shape in left.values():
                 was = left.get(leaf, shape)
-                is_resized = was != shape and len(was) == len(shape) and not heir.resizes
+                is_resized = was != shape and len(was) == len(shape) and not successor.resizes
                 yield (
-                    f"{show(heir.place.path)} starts afresh for {show(leaf)}, since what "
+                    f"{show(successor.place.path)} starts afresh for {show(leaf)}, since what "
                     f"{show(part.place.path)} held does not fit it. "
                     + ("If the leaf only grew or shrank, pass resize=True. " if is_resized else "")
                     + "State is kept for the same link, with the same options and parameter names."
@@ -187,27 +209,32 @@ def _restarted(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
     key = STEPS if STEPS in part.arrays else next(iter(part.arrays), None)
     if key is None or part.path_of(key) in used:
         return
-    for heir in new:
-        if _may_be_one_link(part, heir) and key in heir.arrays and heir.path_of(key) not in matches:
+    for successor in new:
+        if (
+            _may_be_one_link(part, successor)
+            and key in successor.arrays
+            and successor.path_of(key) not in matches
+        ):
             yield (
-                f"{show(heir.place.path)} starts from step 0, and does not go on from "
+                f"{show(successor.place.path)} starts from step 0, and does not go on from "
                 f"{show(part.place.path)}. If they are one link, give it the same name on both "
                 "sides, as in chain(name=...). To move only the schedules, use optx.set_step."
             )
 
 
 def _lost_history(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
+    """The recent values of `skip_spikes`, left behind while a new one starts with none."""
     key = ("history", "values")
     if key in part.arrays and part.path_of(key) not in used:
-        for heir in (p for p in new if p.kind is part.kind and p.path_of(key) not in matches):
+        for successor in (p for p in new if p.kind is part.kind and p.path_of(key) not in matches):
             yield (
-                f"{show(heir.place.path)} starts with no history, so it lets spikes pass until it "
-                "has some. To keep the history, keep its window= and watch=."
+                f"{show(successor.place.path)} starts with no history, so it lets spikes pass "
+                "until it has some. To keep the history, keep its window= and watch=."
             )
 
 
 def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
-    """A rule or an average of which nothing remains. A wrapper may go, and the run goes on."""
+    """A rule or an average of which nothing remains. A removed wrapper does not count."""
     keys = [key for keys in part.memory().values() for key in keys]
     if not keys and PIN in part.arrays:
         keys = [STEPS]
@@ -222,7 +249,8 @@ def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
 def _lost_slots(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
     """A moment left behind, while the link goes on with the others of the same leaf."""
     for leaf, keys in part.memory().items():
-        keys = keys + [key for key in [("velocity", *leaf)] if key in part.arrays]  # lookahead's
+        if ("velocity", *leaf) in part.arrays:  # lookahead's momentum, which `memory` leaves out
+            keys = [*keys, ("velocity", *leaf)]
         left = [key for key in keys if part.path_of(key) not in used]
         if 0 < len(left) < len(keys):
             yield (
@@ -234,12 +262,13 @@ def _lost_slots(part: Part, new: list[Part], matches: Matches, used: set[Path]) 
 def _lost_array(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
     """A foreign array left behind, while one in the same kind of container starts afresh.
 
-    Alone, one that is in no named tuple says nothing: it may be a checkpoint's parameter.
+    A loose array that is left behind is no problem by itself, since the old tree may be a whole
+    checkpoint, with the parameters in it.
     """
     if all(part.path_of(key) in used for key in part.arrays):
         return
-    for heir in (p for p in new if p.kind == part.kind):
-        for path in (heir.path_of(key) for key in heir.arrays):
+    for successor in (p for p in new if p.kind == part.kind):
+        for path in (successor.path_of(key) for key in successor.arrays):
             if path not in matches:
                 yield (
                     f"{show(path)} starts afresh, since no array of the old state is known to be "
@@ -249,8 +278,8 @@ def _lost_array(part: Part, new: list[Part], matches: Matches, used: set[Path]) 
 
 
 def _lost_beside_links(old: list[Part], used: set[Path]) -> Iterator[str]:
-    """Arrays of no known kind that nothing took, from a chain and not from elsewhere in a file."""
-    chains = {p.place.path[:-1] for p in old if p.is_ours and p.kind is not InjectState}
+    """Loose arrays left behind inside an old chain, where they must be a foreign link's state."""
+    chains = {p.place.path[:-1] for p in old if p.is_optx_record and p.kind is not InjectState}
     for part in old:
         path = part.place.path
         if part.kind is None and path not in used and np.ndim(part.arrays[()].value):
@@ -262,16 +291,17 @@ def _lost_beside_links(old: list[Part], used: set[Path]) -> Iterator[str]:
 
 
 def _lost_optax(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
-    """Optax's moments that nothing took, and its schedules' counts while one of ours restarts."""
+    """Optax's moments left behind, or its schedule's count while one of optx's rules restarts."""
     if part.kind is None or not part.is_outside(used):
         return
     restarts = any(p.path_of(STEPS) not in matches for p in new if AGE in p.arrays)
     has_moments = any(np.ndim(x.value) for x in part.arrays.values())
     averages = (p for p in new if part.kind == "ema" and p.kind is EmaState)
-    has_heir = any(p.path_of(STEPS) not in matches for p in averages)
+    has_successor = any(p.path_of(STEPS) not in matches for p in averages)
     if has_moments or (part.kind == "schedule" and restarts):
-        yield (Removal if has_moments and not has_heir else str)(
+        message = (
             f"Nothing in the new state takes Optax's {part.kind} state at "
             f"{show(part.place.path)}, so the run will not go on as it was. Build the same "
             "optimizer, and keep the links that have no counterpart, such as optax.ema."
         )
+        yield Removal(message) if has_moments and not has_successor else message
