@@ -8,7 +8,7 @@ import griffe
 
 import optx
 
-# For the sake of pickles, optx hides where each name is defined. griffe has to know.
+# For the sake of pickles, optx hides where each function is defined. griffe has to know.
 for path, module in list(sys.modules.items()):
     if path.startswith(f"{optx.__name__}.") and module.__spec__:
         for node in ast.parse(pathlib.Path(module.__file__).read_text()).body:
@@ -24,7 +24,7 @@ class Reference(griffe.Extension):
 
     def on_class_members(self, *, cls, **_):
         """Reads from the source what an import loses."""
-        if cls.name in ("RuleHooks", "MatrixHooks"):  # the docstrings of its attributes
+        if cls.name == "RuleHooks":  # the docstrings of its attributes
             for name, attribute in _attributes(cls).items():
                 cls.set_member(name, attribute)
         elif cls.name == "Rows":  # a named tuple's constructor, which is in no module

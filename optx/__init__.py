@@ -4,59 +4,64 @@ import typing as _typing
 
 from optx import plot
 from optx._arrays.arithmetic import safe_sqrt
-from optx._arrays.norm import global_norm
+from optx._arrays.counters import safe_increment
 from optx._arrays.slots import Slots
 from optx._carry_over.carry_over import carry_over
-from optx._core.boundary import apply_updates
-from optx._core.chain import chain
-from optx._core.rule.hyper import Hyper
-from optx._core.transformation import GradientTransformation
+from optx._core.chain import chain, fused, named_chain
+from optx._core.rows import Rows
+from optx._core.rule.hooks import Hyper
+from optx._core.rule.rule import Rule
+from optx._core.transformation import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    apply_updates,
+)
 from optx._inspect.abstract import state_shardings
 from optx._inspect.access import (
-    eval_params,
     get_learning_rate,
     metrics,
     scale_loss,
     set_learning_rate,
 )
+from optx._inspect.edits import set_params, set_step
+from optx._inspect.evaluation import eval_params
 from optx._inspect.post_hoc import post_hoc_ema
-from optx._inspect.set_params import set_params
-from optx._inspect.set_step import set_step
 from optx._inspect.summary import summary
-from optx._optax.helpers import incremental_update, safe_increment
-from optx._optax.missing import missing_name as _missing_name
-from optx._optax.types import (
+from optx._optax.names import (
     EmptyState,
-    GradientTransformationExtraArgs,
     OptState,
     Params,
     ScalarOrSchedule,
     Schedule,
     Updates,
+    incremental_update,
 )
-from optx._rules.adadelta import adadelta
+from optx._optax.names import missing_name as _missing_name
 from optx._rules.adafactor import adafactor
 from optx._rules.adam import adam, adamw, scale_by_adam
-from optx._rules.adam_variants import adabelief, adamax, ademamix, nadam, nadamw
-from optx._rules.base import Rule
+from optx._rules.adam_variants import adabelief, adamax, ademamix, nadam, nadamw, radam
 from optx._rules.basic import (
     add_decayed_weights,
     identity,
     scale,
     scale_by_learning_rate,
+    scale_by_schedule,
     set_to_zero,
+    zero_nans,
 )
-from optx._rules.clipping import adaptive_grad_clip, clip, clip_by_global_norm
-from optx._rules.filters import clip_by_block_rms, scale_by_schedule, zero_nans
+from optx._rules.clipping import (
+    adaptive_grad_clip,
+    clip,
+    clip_by_block_rms,
+    clip_by_global_norm,
+    global_norm,
+)
 from optx._rules.layerwise import lamb, lars
-from optx._rules.lion import lion
 from optx._rules.muon import muon
-from optx._rules.prodigy import prodigy
-from optx._rules.radam import radam
-from optx._rules.rmsprop import adagrad, rmsprop
+from optx._rules.rmsprop import adadelta, adagrad, rmsprop
 from optx._rules.routes import MatrixAxes
-from optx._rules.schedule_free import schedule_free_adamw
-from optx._rules.sgd import momentum, sgd, trace
+from optx._rules.self_tuning import prodigy, schedule_free_adamw
+from optx._rules.sgd import lion, momentum, sgd, trace
 from optx._rules.soap import soap
 from optx._schedules import (
     constant_schedule,
@@ -80,27 +85,22 @@ from optx._smooth.lbfgs import lbfgs
 from optx._smooth.minimize import minimize
 from optx._smooth.ssbroyden import ssbroyden
 from optx._stored import publish as _publish
-from optx._training.models import scan_layers, take_rows
-from optx._training.step import make_step
+from optx._training import make_step, scan_layers, take_rows
 from optx._trees.by_path import by_path
-from optx._trees.rows import Rows
 from optx._wrappers.accumulate import accumulate
-from optx._wrappers.aliases import multi_transform, named_chain
 from optx._wrappers.ema import ema
-from optx._wrappers.fused import fused
+from optx._wrappers.groups import freeze, masked, multi_transform, partition
 from optx._wrappers.guards import loss_scale, skip_nonfinite
 from optx._wrappers.inject import inject_hyperparams
 from optx._wrappers.lookahead import lookahead
-from optx._wrappers.masked import freeze, masked
 from optx._wrappers.norms import record_norms
 from optx._wrappers.offload import offload
-from optx._wrappers.partition import partition
 from optx._wrappers.plateau import reduce_on_plateau
 from optx._wrappers.precision import kahan, master_weights, stochastic_rounding
 from optx._wrappers.project import project
 from optx._wrappers.spikes import skip_spikes
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EmptyState",

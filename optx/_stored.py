@@ -1,9 +1,12 @@
 """The names by which pickles find optx's classes and functions, wherever those are defined.
 
-A pickle names what is public as `optx.adamw`, and the rest as `optx._stored.RuleState`. So a name
-that has been marked `stored` must never change, although its definition may move.
+A pickle normally names the module that defines each class, so moving a private file would break it.
+Here every class and function that can be pickled gets a lasting name, which is looked up in this
+module or in `optx`. Such a name must never change, although its definition may move.
 """
 
+import abc
+import copyreg
 import sys
 import types
 from typing import Any, TypeVar
@@ -31,28 +34,60 @@ _OLD_MODULES = """
 """
 
 
-def stored(cls: T) -> T:
-    """Marks a private class whose instances may be pickled."""
-    cls.__module__, _BY_NAME[cls.__name__] = __name__, cls
-    return cls
+class PickledByName(abc.ABCMeta):
+    """The type of the public classes. They keep their real module, so `optx.adamw??` finds them.
+
+    It derives from `ABCMeta` so that a user's subclass can be an abstract base class too.
+    """
+
+    def __repr__(cls) -> str:
+        return f"<class 'optx.{cls.__name__}'>" if _is_stored(cls) else super().__repr__()
 
 
-def __getattr__(name: str) -> Any:
+def _is_stored(cls: type) -> bool:
+    return _BY_NAME.get(cls.__name__) is cls
+
+
+def _reduce(cls: type) -> Any:
+    # A plain name tells `pickle` to look in the class's own module, as for a user's subclass.
+    return (lookup, (cls.__name__,)) if _is_stored(cls) else cls.__qualname__
+
+
+copyreg.pickle(PickledByName, _reduce)
+
+
+def lookup(name: str) -> Any:
+    """What has been stored under a name. Pickles name this function, so it cannot move."""
     try:
         return _BY_NAME["Adapter" if name == "Pair" else name]
     except KeyError:
         raise AttributeError(f"optx stores nothing named {name!r}.") from None
 
 
+__getattr__ = lookup
+
+
+def stored(cls: T) -> T:
+    """Marks a private class whose instances may be pickled."""
+    _register(cls, __name__)
+    return cls
+
+
 def publish(public: dict[str, Any]) -> None:
-    """Gives the public names their lasting module, and opens the old ones to `pickle`."""
+    """Registers the public names, and lets `pickle` find them in the modules of version 0.1."""
     for name, item in public.items():
-        if getattr(item, "__name__", None) == name and is_ours(item):
-            item.__module__, _BY_NAME[name] = "optx", item
+        if getattr(item, "__name__", None) == name and is_builtin(item):
+            _register(item, "optx")
     for path in (f"optx.{name}" for name in _OLD_MODULES.split()):
-        vars(sys.modules.setdefault(path, types.ModuleType(path)))["__getattr__"] = __getattr__
+        vars(sys.modules.setdefault(path, types.ModuleType(path)))["__getattr__"] = lookup
 
 
-def is_ours(item: object) -> bool:
+def _register(item: Any, module: str) -> None:
+    _BY_NAME[item.__name__] = item
+    if not isinstance(item, PickledByName):  # `pickle` then goes by its `__module__`
+        item.__module__ = module
+
+
+def is_builtin(item: object) -> bool:
     """Whether a class or a function is defined by optx, and not by its user."""
     return getattr(item, "__module__", "").partition(".")[0] == "optx"

@@ -12,7 +12,7 @@ import numpy as np
 
 from optx._config.arguments import Schedule, Tree, Whole, check_schedule
 from optx._core.chain import as_link
-from optx._core.link import Link
+from optx._core.transformation import Transformation
 from optx._plot.drawing import axes, labelled, legend
 from optx._plot.history import draw_history
 from optx._plot.logs import RawLog, is_named_logs, read
@@ -204,7 +204,7 @@ def paths(
     return ax
 
 
-def _trail(loss: _Loss, tx: Link, start: jax.Array, steps: int) -> np.ndarray:
+def _trail(loss: _Loss, tx: Transformation, start: jax.Array, steps: int) -> np.ndarray:
     """The points that `tx` visits, beginning with `start`."""
 
     def step(carry: tuple[jax.Array, Tree], _: None) -> tuple[tuple[jax.Array, Tree], jax.Array]:

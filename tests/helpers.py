@@ -9,8 +9,8 @@ import optax
 from jax.extend.core import jaxprs_in_params
 
 import optx
-from optx._core.chain import Transparent
-from optx._core.shards import declared_by
+from optx._core.link import Node
+from optx._core.transformation import Transformation
 
 # Public names that only stand for a type, and so cannot have a `__doc__` of their own.
 ALIASES = {"GradientTransformationExtraArgs", "OptState", "Params", "Updates"}
@@ -130,10 +130,17 @@ def needs_weight(tx):
     return contains(tx, optx.accumulate, weighted=True)
 
 
-class apart(Transparent):
-    """`inner`, as if a link had said `axis_name=()`: each device holds a run of its own."""
+class separate_runs(Transformation):
+    """Says what a clip's `axis_name=()` says, and does nothing else."""
 
-    _extensions = declared_by(())
+    def _bind(self, plan, leaves):
+        plan.declare_axes(())
+        return Node(leaves)
+
+
+def apart(tx):
+    """`tx`, where each device holds a run of its own."""
+    return optx.chain(tx, separate_runs())
 
 
 def mixed(seed=0):

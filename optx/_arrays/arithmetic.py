@@ -6,9 +6,11 @@ values, infinities, signed zeros, and derivatives at zero.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -117,6 +119,15 @@ def difference(target: Array, x: Array) -> Array:
     return jnp.where(target == x, -0.0, target - x)
 
 
+@jax.jit
+def differs(target: Array, param: Array) -> Array:
+    """Where a leaf that has no update must move to reach `target`.
+
+    The rest must keep its bits. Moving it by zero would flush a subnormal, and change a NaN.
+    """
+    return abs(difference(target, param)) > 0
+
+
 def lerp(start: Array, end: Array, weight: ArrayLike) -> Array:
     """Moves `start` a share of the way to `end`, arriving exactly when `weight` is 1."""
     origin, weight, gap = lerp_terms(start, end, weight, jnp.asarray(weight) == 1)
@@ -150,6 +161,19 @@ def safe_divide(numerator: ArrayLike, denominator: ArrayLike, otherwise: ArrayLi
     return jnp.where(defined, numerator / jnp.where(defined, denominator, 1), otherwise)
 
 
+def is_floor(eps: ArrayLike) -> bool:
+    """Whether `eps` is known, while tracing, to be above zero in float32."""
+    return isinstance(eps, int | float) and eps >= float(np.finfo(np.float32).tiny)
+
+
+def divide_with_eps(x: Array | float, size: Array, eps: ArrayLike) -> Array:
+    """`x / size`, where `size` includes `eps`. An element with no size takes no step.
+
+    A NaN there would stay in the state of every later link, even under a guard.
+    """
+    return x / size if is_floor(eps) else safe_divide(x, size, 0)
+
+
 def log_of(decay: Array | float) -> Array | float:
     """The logarithm of a decay rate. A Python number is not rounded to float32 first."""
     tiny = 1e-30  # stands in for 0, whose logarithm would put NaN into derivatives
@@ -166,6 +190,11 @@ def bias_correction(decay: Array | float, t: Array) -> Array:
 def is_zero(value: object) -> bool:
     """Whether a hyperparameter is known, while tracing, to switch its term off."""
     return value is None or (isinstance(value, int | float) and value == 0)
+
+
+def selects_any(mask: Any) -> bool:
+    """Whether a leaf's mask, which may be an array, can be true anywhere."""
+    return isinstance(mask, jax.core.Tracer) or bool(np.any(np.asarray(mask)))
 
 
 def decayed(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optx._arrays.arithmetic import no_update
+from optx._arrays.sharding import is_on_host, on_device, on_host
 from optx._config.arguments import is_traced
 
 T = TypeVar("T")
@@ -29,13 +29,14 @@ def branch(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[
 
 def select(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """Runs both functions, and keeps the result of one."""
-    return jax.tree.map(functools.partial(hold, condition), then(), otherwise())
+    return jax.tree.map(functools.partial(either, condition), then(), otherwise())
 
 
-def hold(gate: Array | bool, new: Array, old: Array | None) -> Array:
-    """`new` if `gate` is true, else `old`, for which None stands for a zero update."""
-    if new is old or 0 in jnp.shape(new):
-        return new
-    if is_traced(gate):
-        return jnp.where(gate, new, no_update(new) if old is None else old)
-    return new if gate else no_update(new) if old is None else old
+def either(condition: Array | bool, a: Array, b: Array) -> Array:
+    """`a` if the scalar `condition` is true, else `b`. They may be in host memory."""
+    if a is b or 0 in jnp.shape(a):
+        return a
+    if not is_traced(condition):
+        return a if condition else b
+    chosen = jnp.where(condition, on_device(a), on_device(b))
+    return on_host(chosen) if is_on_host(a) else chosen

@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays.dtypes import cast
-from optx._config.arguments import Scheduled, check_schedule
+from optx._config.arguments import Scalar, Scheduled, check_schedule
 
 LAST_COUNT = 2**31 - 1
 # A schedule sees no count above this, so that its own `step + 1` cannot overflow.
@@ -19,9 +20,30 @@ def counter() -> Array:
     return jnp.zeros((), jnp.int32)
 
 
+def safe_increment(count: "Scalar") -> Array:
+    """`count + 1` in the same dtype, stopping at its largest value in place of wrapping round.
+
+    Examples:
+        >>> print(optx.safe_increment(jnp.array([0, 2**31 - 1])))
+        [         1 2147483647]
+    """
+    dtype = jnp.result_type(count)
+    if not jnp.issubdtype(dtype, jnp.integer) and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"safe_increment: count must be an integer or a float, got {dtype}.")
+    if not isinstance(count, Array):
+        # A 64-bit count on the host has to be capped there, before JAX cuts it to 32 bits.
+        count = np.minimum(np.asarray(count), _limits(dtype).max).astype(dtype)
+    return _incremented(count)
+
+
 @jax.jit
-def safe_increment(count: Array) -> Array:
-    return jnp.minimum(count, LAST_COUNT - 1) + 1
+def _incremented(count: Array) -> Array:
+    last = count.dtype.type(_limits(count.dtype).max)
+    return jnp.minimum(count, last - count.dtype.type(1)) + 1
+
+
+def _limits(dtype: DTypeLike) -> Any:
+    return jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
 
 
 @jax.jit

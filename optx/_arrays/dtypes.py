@@ -1,15 +1,13 @@
 """Dtypes. Float32 and above are "wide", and anything smaller is "narrow"."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
-
-from optx._trees.leaves import Leaves
 
 
 @contextlib.contextmanager
@@ -28,9 +26,9 @@ def wide_dtype(*arrays: Array) -> np.dtype:
     return np.result_type(np.float32, *(x.dtype for x in arrays if not is_narrow(x)))
 
 
-def scalar_dtype(leaves: Leaves) -> np.dtype:
+def scalar_dtype(leaves: Iterable[Array]) -> np.dtype:
     """The real dtype for numbers that all the leaves share."""
-    one_of_each = {leaf.dtype: leaf for leaf in leaves if leaf is not None}
+    one_of_each = {leaf.dtype: leaf for leaf in leaves}
     return np.finfo(wide_dtype(*one_of_each.values())).dtype
 
 

@@ -5,6 +5,8 @@ explicit mesh each result needs its sharding spelled out, and under `shard_map` 
 indices of its own. An index that is out of range is *padding*, and is never written.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,6 +14,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optx._arrays.backends.dispatch import dispatch
 from optx._arrays.sharding import is_explicit, varying_axes, whole_along
+
+
+class Table(NamedTuple):
+    """The gradient of a table that has only some rows, in both its dense and its sparse form."""
+
+    dense: Array
+    mask: Array  # true for those rows, with length 1 along the other axes
+    indices: Array  # distinct, and padded with the length of the table
+    values: Array  # zero at the padding
+
+
+def per_row(x: Array, table: Array) -> Array:
+    """A value for each row, shaped to broadcast against `table`."""
+    return lax.expand_dims(x, range(1, table.ndim))
 
 
 def replicated(x: Array, table: Array) -> Array:

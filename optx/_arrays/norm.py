@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import jax
@@ -11,13 +11,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optx._arrays.backends.dispatch import joint_norm
-from optx._arrays.dtypes import cast, scalar_dtype, standard_promotion, widen
-from optx._arrays.host import on_device
+from optx._arrays.dtypes import cast, scalar_dtype, widen
 from optx._arrays.sharding import axis_names, cast_like, split_axes, sum_over_shards
 from optx._arrays.squares import Norm, from_three_scales, one_pass_norm, to_three_scales
-from optx._config.arguments import AxisName, Tree
-from optx._trees.leaves import Leaves, is_trainable
-from optx._trees.rows import is_rows
+from optx._config.arguments import AxisName
 
 _Method: TypeAlias = Callable[[list[Array]], Norm]
 
@@ -27,8 +24,11 @@ BY_LEAF = functools.partial(joint_norm, together=False)
 IN_PASSING = functools.partial(BY_LEAF, in_passing=True)
 
 
-def norm_of(leaves: Leaves, axis_name: AxisName = None, method: _Method = joint_norm) -> Norm:
-    return _norm([x for x in leaves if x is not None], axis_name, method)
+def norm_of(
+    arrays: Iterable[Array], axis_name: AxisName = None, method: _Method = joint_norm
+) -> Norm:
+    """The joint norm of some arrays, and of their shards along `axis_name`."""
+    return _norm(list(arrays), axis_name, method)
 
 
 def branchless_norm(x: Array) -> Norm:
@@ -36,11 +36,11 @@ def branchless_norm(x: Array) -> Norm:
     return _norm([x], None, one_pass_norm)
 
 
-def norms_by_layer(stacks: Leaves, like: Array) -> Array:
+def norms_by_layer(stacks: Iterable[Array], like: Array) -> Array:
     """The joint norm of some arrays at each index of their first axis."""
     norms = jax.vmap(lambda xs: _norm(xs, None, one_pass_norm).value, axis_size=len(like))
     # One by one at first, since `vmap` refuses arrays that are sharded differently on that axis.
-    each = [cast_like(norms([x]), like) for x in stacks if x is not None]
+    each = [cast_like(norms([x]), like) for x in stacks]
     return each[0] if len(each) == 1 else norms(each)
 
 
@@ -74,20 +74,3 @@ def _total(dtype: DTypeLike, axis_name: AxisName, parts: list[Array]) -> Array:
     if axis_name is not None:
         parts = [sum_over_shards(part, axis_name) for part in parts]
     return cast(sum(parts), dtype)
-
-
-def global_norm(updates: Tree) -> Array:
-    """The Euclidean norm of all floating and complex leaves together, in float32 or wider.
-
-    Examples:
-        >>> float(optx.global_norm({"w": jnp.array([300, 400], jnp.float16)}))
-        500.0
-    """
-    if any(map(is_rows, jax.tree.leaves(updates, is_rows))):
-        raise TypeError(
-            "global_norm cannot take a Rows, since only the table's length says which indices are "
-            "padding or name the same row. Use record_norms, and read the norm with metrics."
-        )
-    with standard_promotion():
-        leaves = filter(is_trainable, jax.tree.leaves(updates))
-        return norm_of([on_device(jnp.asarray(x)) for x in leaves]).value

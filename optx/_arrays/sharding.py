@@ -1,4 +1,9 @@
-"""Where arrays are placed: on a mesh, or under `shard_map`."""
+"""Where arrays are placed: on a mesh, under `shard_map`, or in host memory.
+
+A state must keep the placement that `init` gave it, or the second step compiles again. On an
+explicit mesh and under `shard_map` the placement is even part of an array's type, so both sides of
+a branch must agree on it. These helpers let the rest of optx ignore which case it is in.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 
@@ -10,8 +15,7 @@ from jax.typing import ArrayLike
 
 from optx._arrays.dtypes import cast
 from optx._config.arguments import AxisName, Tree, is_traced
-from optx._trees.leaves import Leaves
-from optx._trees.paths import map_paired
+from optx._trees.leaves import map_paired
 
 
 def full_like(x: Array, fill: ArrayLike) -> Array:
@@ -58,7 +62,7 @@ def cast_like(x: ArrayLike, template: Array) -> Array:
     return shard_like(cast(x, template.dtype), template)
 
 
-def keep_meshes(new: Tree, old: Tree, leaves: Leaves) -> Tree:
+def keep_meshes(new: Tree, old: Tree, leaves: Iterable[Array]) -> Tree:
     """Where `leaves` lie on several meshes, types each array of `new` with its mesh in `old`.
 
     An array that has met a scalar from another mesh has no mesh in its type. `jit` would describe
@@ -133,21 +137,20 @@ def sum_over_shards(x: Array, axis_name: AxisName) -> Array:
     return lax.psum(x, split) if split else x
 
 
-def replicated_axes(leaves: Leaves, axis_name: AxisName) -> tuple[Hashable, ...]:
+def replicated_axes(arrays: list[Array], axis_name: AxisName) -> tuple[Hashable, ...]:
     """Those of the axes along which `shard_map` knows that every leaf is one replicated value."""
-    arrays = [x for x in leaves if x is not None]
     varying = _union(map(varying_axes, arrays))
     tracked = (name for name in axis_names(axis_name) if name in varying_axes(lax.axis_index(name)))
     return tuple(name for name in tracked if arrays and name not in varying)
 
 
-def vary_like(tree: Tree, params: Leaves, agreed: AxisName) -> Tree:
+def vary_like(tree: Tree, params: Iterable[Array], agreed: AxisName = None) -> Tree:
     """Types `tree` as differing between `shard_map`'s devices wherever `params` do.
 
     State that depends on a device's own gradients gets that type from its first step, and `scan`
     needs it from the start. Devices exchange what they see along the `agreed` axes.
     """
-    axes = _union(varying_axes(p) for p in params if p is not None) - set(axis_names(agreed))
+    axes = _union(map(varying_axes, params)) - set(axis_names(agreed))
 
     def vary(x: object) -> object:
         missing = isinstance(x, Array) and sorted(axes - varying_axes(x), key=str)
@@ -160,12 +163,12 @@ def _union(sets: Iterable[frozenset[Hashable]]) -> frozenset[Hashable]:
     return frozenset[Hashable]().union(*sets)
 
 
-def colocate(state: Tree, params: Leaves) -> Tree:
+def colocate(state: Tree, params: Iterable[Array]) -> Tree:
     """Puts the state's counters on the parameters' devices, where a step would leave them.
 
     Otherwise the second step would see other input types than the first, and compile again.
     """
-    anchor = next((p for p in params if p is not None), None)
+    anchor = next(iter(params), None)
     if anchor is None:
         return state
     if is_traced(anchor):
@@ -190,3 +193,21 @@ def colocate(state: Tree, params: Leaves) -> Tree:
 
 def _is_scalar(x: object) -> bool:
     return isinstance(x, Array) and x.ndim == 0
+
+
+def is_on_host(x: Array) -> bool:
+    return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
+
+
+def on_device(x: Array) -> Array:
+    """`x`, brought over if it is in host memory, where nothing can be computed."""
+    return _moved(x, jax.memory.Space.Device) if is_on_host(x) else x
+
+
+def on_host(x: Array) -> Array:
+    return x if is_on_host(x) else _moved(x, jax.memory.Space.Host)
+
+
+def _moved(x: Array, space: object) -> Array:
+    # With `src`, a derivative knows the way back.
+    return jax.device_put(x, space, src=jax.typeof(x).memory_space if is_traced(x) else None)

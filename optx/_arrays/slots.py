@@ -1,4 +1,7 @@
-"""A rule's state for one leaf: wide, in 16 bits, or as 8-bit codes beside their scales."""
+"""A rule's state for one leaf: wide, in 16 bits, or as 8-bit codes beside their scales.
+
+A rule reads and assigns float32 values through `Slots`, and never sees how they are stored.
+"""
 
 from typing import TypeAlias
 
@@ -11,13 +14,12 @@ from jax.typing import ArrayLike, DTypeLike
 from optx._arrays import codes
 from optx._arrays.arithmetic import clamp, square
 from optx._arrays.dtypes import cast, largest, widen
-from optx._arrays.host import on_device
 from optx._arrays.rounding import straight_through
-from optx._arrays.sharding import full_like
+from optx._arrays.sharding import full_like, on_device
 from optx._arrays.storage import narrowed
 from optx._config.arguments import Scalar, Tree
-from optx._trees.leaves import is_trainable
-from optx._trees.paths import is_none
+from optx._stored import PickledByName
+from optx._trees.leaves import is_none, is_trainable
 
 # The arrays that hold one leaf's slots. An 8-bit slot `mu` has a second array, `mu_scale`.
 Stored: TypeAlias = dict[str, Array]
@@ -82,7 +84,7 @@ def slot_names(stored: Stored) -> list[str]:
     )
 
 
-class Slots:
+class Slots(metaclass=PickledByName):
     """The type of the `slots` that a `Rule`'s methods get: one leaf's state, by attribute or name.
 
     What is assigned is stored at once, and reading it back gives the stored value in float32 or
@@ -98,18 +100,18 @@ class Slots:
     _values: dict[str, Array]
     _key: Array | None  # None when every slot is wide
     # Under a guard, whether the step counts. An overflow is then stored as a finite value.
-    _gate: Array | None
+    _step_ok: Array | None
     _t: Array | float  # the step, from 1
 
     def __init__(
         self,
         stored: Stored,
         key: Array | None = None,
-        gate: Array | None = None,
+        step_ok: Array | None = None,
         t: Array | float = 1,
     ) -> None:
         values = {name: decode(name, stored) for name in slot_names(stored)}
-        vars(self).update(_stored=dict(stored), _values=values, _key=key, _gate=gate, _t=t)
+        vars(self).update(_stored=dict(stored), _values=values, _key=key, _step_ok=step_ok, _t=t)
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -153,7 +155,9 @@ class Slots:
         value, dtype = self._checked(name, value), self._stored[name].dtype
         peak = square(codes.rough_peak(root)) if squared else codes.rough_peak(x)
         scale = codes.moving_scale(self._stored[name + SCALE_SUFFIX], peak, decay, weight, key)
-        scale = self._held(name + SCALE_SUFFIX, scale)  # first, so that all read one scale
+        scale = self._unless_skipped(
+            name + SCALE_SUFFIX, scale
+        )  # first, so that all read one scale
         newest, lowest = cast(weight * x, value.dtype), codes.lowest_value(scale, dtype)
         kept = value
         if dtype == jnp.int8:
@@ -182,16 +186,16 @@ class Slots:
                 "the parameter, slots() must give a Python number or an array of that shape."
             )
         value = cast(value, old.dtype)
-        if self._gate is None or not is_trainable(value):
+        if self._step_ok is None or not is_trainable(value):
             return value
         return clamp(value, largest(dtype if dtype == jnp.bfloat16 else old.dtype))
 
-    def _held(self, key: str, new: Array) -> Array:
-        return new if self._gate is None else jnp.where(self._gate, new, self._stored[key])
+    def _unless_skipped(self, key: str, new: Array) -> Array:
+        return new if self._step_ok is None else jnp.where(self._step_ok, new, self._stored[key])
 
     def _keep(self, name: str, value: Array, new: Stored, for_zero: Array | None = None) -> None:
-        # Here, so that the update reads what is stored, and no copy.
-        self._stored.update({key: self._held(key, x) for key, x in new.items()})
+        # A skipped step is undone here, so that the update reads the stored array and not a copy.
+        self._stored.update({key: self._unless_skipped(key, x) for key, x in new.items()})
         read_back = decode(name, self._stored)
         if is_coded(name, self._stored):
             if for_zero is not None and self._stored[name].dtype == jnp.int8:

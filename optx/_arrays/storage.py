@@ -17,7 +17,7 @@ from optx._arrays.backends.dispatch import leaf_keys
 from optx._arrays.dtypes import cast, is_narrow, wide_dtype, widen
 from optx._arrays.rounding import add_dithered, dither_at, fold, round_to
 from optx._arrays.sharding import cast_like, full_like, shard_like
-from optx._trees.leaves import Leaves, mask_leaves, present
+from optx._trees.leaves import Arrays
 
 # From this weight up, a float32 average that rounds to the nearest value stalls within 2**-14 of
 # its size from where it should be. That takes in a decay of 0.999.
@@ -36,10 +36,10 @@ def narrowed(x: Array, dtype: DTypeLike, key: Array | None = None) -> Array:
     return cast(round_to(x, dtype, key) if jnp.dtype(dtype).itemsize < 4 else x, dtype)
 
 
-def rounding_keys(stored: Leaves, count: Array, stream: int) -> Leaves:
+def rounding_keys(stored: Arrays, count: Array, stream: int) -> Arrays:
     """A key for each narrow leaf. Links that may share a `count` name different streams."""
-    narrow = mask_leaves(stored, (x is not None and is_narrow(x) for x in stored))
-    return leaf_keys(fold(count, stream), narrow) if any(present(narrow)) else narrow
+    narrow = [i for i, x in stored.items() if is_narrow(x)]
+    return leaf_keys(fold(count, stream), narrow) if narrow else {}
 
 
 @jax.jit

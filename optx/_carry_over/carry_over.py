@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays import codes
 from optx._arrays.dtypes import standard_promotion
-from optx._arrays.host import on_device
+from optx._arrays.sharding import on_device
 from optx._arrays.slots import SCALE_SUFFIX, encode
 from optx._carry_over.from_torch import from_torch, is_state_dict
 from optx._carry_over.matching import match
@@ -26,7 +26,7 @@ from optx._carry_over.problems import Removal, find_problems
 from optx._config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS
 from optx._stored import stored
-from optx._trees.paths import Path, flatten_with_paths
+from optx._trees.leaves import Path, flatten_with_paths
 
 
 @stored

@@ -24,7 +24,7 @@ from optx._carry_over.parts import Part, Source, common_source, is_rule_name
 from optx._config.arguments import is_traced
 from optx._core.rule.state import RuleState
 from optx._rules.clipping import ClipState
-from optx._trees.paths import Path, show
+from optx._trees.leaves import Path, show
 from optx._wrappers.guards import GuardState
 from optx._wrappers.inject import InjectState
 from optx._wrappers.lookahead import LookaheadState

@@ -21,7 +21,7 @@ from optx._carry_over.problems import Removal
 from optx._config.arguments import Tree
 from optx._core.rule.state import RuleState
 from optx._trees.boxes import unboxed
-from optx._trees.paths import Path, flatten_with_paths, nearest, show
+from optx._trees.leaves import Path, flatten_with_paths, nearest, show
 
 _ADAMS = "adam adamw nadam nadamw radam scale_by_adam"
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}

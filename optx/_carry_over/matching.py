@@ -31,7 +31,7 @@ from optx._carry_over.parts import (
     without_box_key,
 )
 from optx._core.rule.state import RuleState
-from optx._trees.paths import Path, show
+from optx._trees.leaves import Path, show
 from optx._wrappers.ema import EmaState
 from optx._wrappers.inject import InjectState
 from optx._wrappers.spikes import SpikeState

@@ -23,11 +23,10 @@ from jax import Array
 
 from optx._config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS, is_record
-from optx._core.rule.rule import subclasses
+from optx._core.rule.state import RULES
 from optx._optax.states import OPTAX_KINDS, kind_with
-from optx._rules.base import Rule
 from optx._trees.boxes import unboxed
-from optx._trees.paths import Path, flatten_with_paths
+from optx._trees.leaves import Path, flatten_with_paths
 from optx._wrappers.inject import InjectState
 
 # The fields in which Optax's wrappers keep the states inside them.
@@ -198,7 +197,7 @@ def concrete(x: Value) -> np.ndarray | None:
 
 def is_rule_name(name: str) -> bool:
     """Whether some rule has this name. A link with any other name was renamed by the user."""
-    return any(cls.__name__ == name for cls in subclasses(Rule))
+    return any(cls.__name__ == name for cls in RULES.values())
 
 
 def _number_kind(x: Value) -> np.dtype | str:

@@ -11,18 +11,15 @@ An *operation* is an equation of a jaxpr. A *job* is an operation that optx has 
 """
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
-from jax.experimental import io_callback
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters import ad
@@ -30,7 +27,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from optx._arrays.scopes import Mark
 from optx._config.arguments import Tree, is_traced
-from optx._trees.paths import is_none, map_paired
+from optx._trees.leaves import is_none, map_paired
 
 T = TypeVar("T")
 Atom: TypeAlias = Var | Literal
@@ -281,38 +278,23 @@ def is_pure(eqn: JaxprEqn) -> bool:
 
     JAX records the use of a named axis as an effect, but a collective is pure in this sense.
     """
-    return all(isinstance(effect, _named_axis_effects()) for effect in eqn.effects)
+    return all(x.params.keys() & {"axis_name", "axes"} for x in _with_effects([eqn]))
 
 
 def has_side_effects(jaxpr: ClosedJaxpr) -> bool:
     """Whether it has an `io_callback` or a mutable array, and so must run exactly as written."""
-    return any(isinstance(effect, _side_effects()) for effect in jaxpr.effects)
+    return any(
+        name_of(eqn) == "io_callback"
+        or any(isinstance(x.aval, jax.ref.AbstractRef) for x in (*eqn.invars, *eqn.outvars))
+        for eqn in _with_effects(jaxpr.eqns)
+    )
 
 
-@functools.cache
-def _named_axis_effects() -> tuple[type, ...]:
-    return _effect_types(lambda x: lax.axis_index("i"))
-
-
-@functools.cache
-def _side_effects() -> tuple[type, ...]:
-    def example(x: Array) -> None:
-        io_callback(print, None, x)
-        io_callback(print, None, x, ordered=True)
-        ref = jax.new_ref(x)
-        ref[...] = ref[...]
-        jax.ref.addupdate(ref, ..., x)
-
-    return _effect_types(example)
-
-
-def _effect_types(example: Callable[[Array], object]) -> tuple[type, ...]:
-    """The classes of an example's effects, which JAX 0.10.2 and 0.11.2 do not export."""
-    # The caller may be inside `shard_map` or `ensure_compile_time_eval`, either of which would
-    # change how the example is traced. JAX keeps such contexts by thread, so a new one has none.
-    with ThreadPoolExecutor(1) as thread:
-        traced = thread.submit(jax.make_jaxpr(example, axis_env=[("i", 1)]), 0.0).result()
-    return tuple({type(effect) for eqn in traced.eqns for effect in eqn.effects})
+def _with_effects(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """The innermost operations that have an effect, whose type JAX 0.10.2 does not export."""
+    for eqn in (eqn for eqn in eqns if eqn.effects):
+        inside = [x for body in bodies(eqn) for x in _with_effects(body.eqns)]
+        yield from inside or [eqn]
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

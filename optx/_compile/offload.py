@@ -12,9 +12,8 @@ import jax
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
-from optx._arrays.host import is_on_host, on_host
 from optx._arrays.scopes import Mark
-from optx._arrays.sharding import in_order
+from optx._arrays.sharding import in_order, is_on_host, on_host
 from optx._compile.jaxprs import (
     Traced,
     branchless,

@@ -1,57 +1,58 @@
-"""Runs a step that was traced for a whole table on only the rows that its gradient names."""
+"""Runs a step that was traced for a whole table on only the rows that its gradient names.
 
-from collections.abc import Callable, Collection
+The step is traced once, on a dense gradient and a mask. `Cuts` finds the operations that treat each
+row alone. Those run on gathered rows, and their results are scattered into the old arrays.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from optx._arrays.backends.dispatch import before_writing
-from optx._arrays.indexing import gathered, scattered
+from optx._arrays.indexing import Table, gathered, per_row, scattered
 from optx._compile.cuts import Cuts, Part, Section, cuttable, unless_differentiated
 from optx._compile.jaxprs import Traced, bind, compute, has_side_effects, link_of, variables
 from optx._config.arguments import Tree
-from optx._core.flow import Flow, RunStep
-from optx._core.rule.rule import LeafRule
-from optx._core.rule.state import RuleState
-from optx._core.shards import WholeModels
-from optx._matrix.rule import ByLayer
-from optx._parts.rows import NamedRows, per_row, with_masks
-from optx._trees.leaves import Leaves
+from optx._trees.leaves import Arrays
+
+T = TypeVar("T")
 
 
-def steps_by_row(rule: LeafRule, flow: Flow, state: RuleState, leaf: int) -> bool:
-    """Whether no row of a leaf's step depends on another's gradient, but for 8-bit scales."""
-
-    def run(grad: Array) -> Tree:
-        updates = [grad if i == leaf else None for i in range(len(flow.updates))]
-        extensions = (ByLayer(), WholeModels(()))
-        end, new = rule._run(flow.replace(updates=updates, extensions=extensions), state)
-        return end.updates, new
-
-    program = cuttable(Traced(run, [flow.updates[leaf]]).jaxpr, {})
+def is_row_wise(step: Callable[[Array], Tree], grad: Array) -> bool:
+    """Whether no row of `step(grad)` depends on another row of `grad`, but for 8-bit scales."""
+    program = cuttable(Traced(step, [grad]).jaxpr, {})
     return not Cuts(program, {program.inputs[-1]: 0}, ["reduce_max"]).obstacles
 
 
 def on_rows(
-    run: RunStep, flow: Flow, state: Tree, dense_links: Collection[str]
-) -> tuple[Leaves, Tree]:
-    """`run(flow, state)` on as few rows as it can. The `dense_links` read or change them all."""
-    given_rows = {x.leaf: x for x in flow.find(NamedRows) if len(flow.params[x.leaf]) > 1}
-    tables, old = list(given_rows), (flow.params, state)
+    step: Callable[[Arrays, Arrays], T],
+    all_grads: Arrays,
+    all_tables: Mapping[int, Table],
+    old: Tree,
+    dense_links: Collection[str],
+) -> T:
+    """`step(gradients, masks of the tables)`, on as few rows as it can.
 
-    def traced_run(*arrays: Array) -> tuple[Leaves, Tree]:
-        updates = dict(enumerate(flow.updates)) | dict(zip(tables, arrays))
-        start = with_masks(flow, dict(zip(tables, arrays[len(tables) :])))
-        return run(start.replace(updates=[*updates.values()]).extended(ByLayer()), state)
+    Its results take the places of the arrays in `old`. The `dense_links` read or change every row.
+    """
+    tables = [i for i, table in all_tables.items() if len(table.dense) > 1]
+    all_masks = {i: table.mask for i, table in all_tables.items()}
 
-    dense = [flow.updates[i] for i in tables]
-    traced = Traced(traced_run, [*dense, *(x.mask for x in given_rows.values())])
+    def traced_step(*arrays: Array) -> T:
+        own_masks = zip(tables, arrays[len(tables) :])
+        return step(all_grads | dict(zip(tables, arrays)), all_masks | dict(own_masks))
+
+    dense = [all_grads[i] for i in tables]
+    traced = Traced(traced_step, [*dense, *(all_masks[i] for i in tables)])
     program, count = cuttable(traced.jaxpr, {x.shape: 0 for x in dense}), len(traced.args)
     given = program.inputs[traced.first_given :]
     grads, masks = dict(zip(given, tables)), given[len(tables) :]
     olds = traced.counterparts(program, old)
     outputs_without_old_buffer = set(variables(program.outputs)) - olds.keys()
+    lengths = {i: len(x) for i, x in zip(tables, dense)}
 
     def objects_to(eqn: JaxprEqn, rounds: int) -> bool:
         is_dense = link_of(eqn) in dense_links
@@ -71,7 +72,7 @@ def on_rows(
         values = program.constants | dict(zip(program.inputs, args))
         indices, named = dict(zip(tables, args[count::2])), dict[Part, Array]()
         for grad, mask, table, rows in zip(grads, masks, tables, args[count + 1 :: 2]):
-            is_named = per_row(indices[table] < len(flow.params[table]), rows)
+            is_named = per_row(indices[table] < lengths[table], rows)
             named |= {(grad, 0): rows, (mask, 0): is_named}
 
         def prepared(table: int, wanted: list[Var]) -> Callable[[], list[Array]]:
@@ -97,7 +98,7 @@ def on_rows(
 
     args = [
         *traced.args,
-        *(x for i in tables for x in (given_rows[i].indices, given_rows[i].values)),
+        *(x for i in tables for x in (all_tables[i].indices, all_tables[i].values)),
     ]
     if not cuts.of or has_side_effects(traced.jaxpr):
         return traced.result(plain(*args))

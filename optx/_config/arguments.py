@@ -29,6 +29,15 @@ def is_staging() -> bool:
     return is_traced(jax.lax.neg(np.int32(0)))
 
 
+def may_be_input(value: object) -> bool:
+    """Whether a number may go into a compiled program as an input, and not as a constant.
+
+    Zero may not, since it switches a term off. Nor may a decay near 1, whose complement has to be
+    taken in double precision.
+    """
+    return type(value) is float and value != 0 and not 0.99 <= value < 1
+
+
 def _scalar(label: str, value: object) -> Scalar:
     """The Python number that `value` holds, or `value` itself if it is traced."""
     if isinstance(value, str):

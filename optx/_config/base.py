@@ -1,4 +1,8 @@
-"""Objects that are fully described by their arguments."""
+"""Objects that are fully described by their arguments: transformations, schedules and masks.
+
+A subclass of `Config` lists its arguments as annotated attributes. The checks come from those
+annotations, and equality, hashing, pickling and printing from the values.
+"""
 
 import dataclasses
 import functools
@@ -11,12 +15,38 @@ import jax
 import numpy as np
 
 from optx._config.arguments import Check, Tree, is_traced
-from optx._config.signature import PlainSignature
-from optx._stored import is_ours
+from optx._stored import PickledByName, is_builtin
+
+
+class PlainSignature:
+    """A class's signature for `help`, with `float` in place of `Annotated[..., Within(...)]`."""
+
+    def __get__(self, instance: object, owner: type) -> inspect.Signature:
+        if instance is not None:  # a schedule is called with a step, not with its arguments
+            raise AttributeError("__signature__")
+        init = inspect.getattr_static(owner, "__init__")
+        _, *parameters = inspect.signature(init).parameters.values()
+        return inspect.Signature([_plain(parameter) for parameter in parameters])
+
+
+def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind = _plain_type(parameter.annotation)
+    return parameter.replace(annotation=parameter.empty if kind is Any else kind)
+
+
+def _plain_type(annotation: object) -> Any:
+    options = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Annotated:
+        return _plain_type(options[0])
+    if typing.get_origin(annotation) is not typing.Union:
+        return annotation
+    # Arrays and schedules may stand for a number anywhere, so they are not spelled out.
+    kind = float if float in options else _plain_type(options[0])
+    return kind | None if type(None) in options and kind is not Any else kind
 
 
 @dataclass_transform(frozen_default=True)
-class Config:
+class Config(metaclass=PickledByName):
     """Makes each subclass like a frozen dataclass whose fields are its checked arguments.
 
     Equality, hashing, pickling and printing all follow from those arguments. It is not a real
@@ -37,6 +67,7 @@ class Config:
         def __init__(self) -> None: ...
 
     def __init_subclass__(cls) -> None:
+        # `dataclasses` orders the fields and writes `__init__` for a twin, and we borrow both.
         own = inspect.get_annotations(cls)
         body = {name: getattr(cls, name) for name in own if hasattr(cls, name)}
         body |= {"__annotations__": own, "__module__": cls.__module__, "__post_init__": None}
@@ -83,7 +114,7 @@ class Config:
     def _key(self) -> object:
         values = tuple((name, by_value(value)) for name, value in self._arguments())
         # To a user's code, 1, 1.0 and True may differ.
-        leaves = () if is_ours(type(self)) else jax.tree.leaves(self._fields())
+        leaves = () if is_builtin(type(self)) else jax.tree.leaves(self._fields())
         return type(self), values, tuple(map(type, leaves))
 
     def __eq__(self, other: object) -> bool:

@@ -1,317 +1,351 @@
-"""The parameters and their pending updates, on their way through the links.
+"""The arrays that pass from link to link, and how an update becomes a result.
 
-A link maps a flow and its record to new ones, and need not know what is around it:
+A leaf starts in `flow.updates` as its gradient, and links replace that array one after another.
+Then it *lands*: its update becomes a result in `flow.landed`, which is what the caller gets. A
+result is a new parameter for `step` and an update for `update`, and the `Exit` is all that knows
+which. Rounding, skipped steps and frozen parts are all settled as a leaf lands.
 
-    def _run(self, flow, state):
-        flow = flow.finished()                              # no later link changes the updates
-        best = flow.when(is_due, flow.new_params, state.best)
-        return flow, state._replace(best=best)
+Most links never think of this, since whatever is left lands at the end of the step. One that needs
+the final parameters lands them itself:
 
-Under a guard, the core holds back all that the link returns on a skipped step, and `when` does not
-fire. Under `accumulate`, the link runs only on the calls that take a step.
+    flow = flow.land(leaves)
+    params = flow.held(leaves)                               # as the caller will hold them
+    flow = flow.with_results(flow.results_at(targets))       # to move them somewhere else
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from optx._arrays.arithmetic import difference, no_update
-from optx._arrays.backends.dispatch import cond, costly_cond
-from optx._arrays.branching import hold, select
+from optx._arrays.arithmetic import clamp, difference, times, zero_unless
+from optx._arrays.backends.dispatch import cond, leaf_keys
+from optx._arrays.branching import select
 from optx._arrays.dtypes import is_narrow, largest, widen
 from optx._arrays.norm import norm_of
-from optx._arrays.sharding import axis_names, cast_like, shard_like
+from optx._arrays.rounding import fold, key_from_values, round_to
+from optx._arrays.sharding import axis_names, cast_like, full_like, shard_like
 from optx._arrays.squares import Norm
-from optx._config.arguments import AxisName, Tree
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
-from optx._trees.paths import show
+from optx._arrays.storage import store
+from optx._config.arguments import AxisName
+from optx._core.branches import costly_cond
+from optx._core.plan import Plan, Projection
+from optx._trees.leaves import Arrays, map_leaves, pick, without
 
 T = TypeVar("T")
 
-REINITIALISE = (
-    "Use the state that init returned for this transformation and these parameters; "
-    "after changing either, optx.carry_over moves what still fits."
-)
+_NOISE_STREAM = 6
 
 
-@jax.jit
-def add(param: Array, update: Array) -> Array:
-    return shard_like(widen(param) + widen(update), param)
+class Exit(NamedTuple):
+    """The form of a result. This is all that `step` and `update` do differently."""
+
+    # (param) -> the result that leaves it as it is
+    nothing: Callable[[Array], Array]
+    # (param, update, key) -> the result of that update, rounded at random if there is a key
+    adding: Callable[[Array, Array, Array | None], Array]
+    # (param, target) -> the result that takes it there, or as near as a result can
+    reaching: Callable[[Array, Array], Array]
+    # (param, result) -> the parameter that the caller will hold, to the last bit
+    held: Callable[[Array, Array], Array]
+    # (param, result) -> how far the parameter moves
+    moved: Callable[[Array, Array], Array]
+    # (param) -> whether its result can pass through a branch at no cost
+    suits_branch: Callable[[Array], bool]
+    # Whether a result is the parameter itself, and so always reaches its target.
+    is_exact: bool
 
 
-_COLUMNS = ("params", "updates", "results")
+class Flow(NamedTuple):
+    """A link widens what it reads to float32, and leaves its updates wide."""
 
+    plan: Plan
+    exit: Exit
+    params: Arrays  # as they were before this step
+    updates: Arrays  # a leaf is here until it lands,
+    landed: Arrays  # and then here, in the form that `exit` gives it
+    extra: Mapping[str, Any]  # the caller's keywords
+    # Changes with every step, and is the same on all replicas. None if the state counts nothing.
+    clock: Array | None = None
+    # These three are explained in `skipping.py`. None means "surely true".
+    step_ok: Array | None = None  # inside a guard: false if this step is skipped
+    has_data: Array | None = None  # false if this call's gradients must not count
+    has_value: Array | None = None  # the same for its `value=`
+    # Gives the norm of some of the updates without reading them again, where that can be done.
+    known_norm: Callable[[list[int], AxisName], Norm] | None = None
+    # For a gradient that came as a `Rows`, a mask of the rows that take the step.
+    rows: Arrays = {}  # noqa: RUF012
+    # The gradients that freezing has hidden, for as long as no link has changed the updates.
+    hidden: Arrays = {}  # noqa: RUF012
 
-def params_needed(link: str) -> ValueError:
-    return ValueError(
-        f"{link} needs the parameters: call update(grads, state, params), "
-        "or step(grads, params, state)."
-    )
+    # Changing the updates
 
-
-RunStep: TypeAlias = Callable[["Flow", Tree], tuple[Leaves, Tree]]
-RunLink: TypeAlias = Callable[["Flow", Tree], tuple["Flow", Tree]]
-
-
-class Extension:
-    """How a feature reaches links that know nothing of it. A plain step has none.
-
-    An instance is a note that travels with the flow. The hooks run once for each class that has a
-    note there, and read them with `flow.find`.
-    """
-
-    depth: ClassVar[int] = 0  # the hooks of a deeper one run inside those of a shallower
-    lasts: ClassVar[bool] = False  # whether it outlives the group of leaves that it was made in
-
-    @staticmethod
-    def around_step(run: RunStep, links: Any, flow: "Flow", state: Tree) -> tuple[Leaves, Tree]:
-        return run(flow, state)
-
-    @staticmethod
-    def around_link(run: RunLink, link: Any, flow: "Flow", state: Tree) -> tuple["Flow", Tree]:
-        return run(flow, state)
-
-    @staticmethod
-    def leaf_arguments(flow: "Flow") -> dict[str, Leaves]:
-        """Further values for the `h` that a rule gets with each leaf."""
-        return {}
-
-    @staticmethod
-    def finish(flow: "Flow", results: Leaves) -> Leaves:
-        """Corrects the `results` that have just been made from the updates."""
-        return results
-
-
-E = TypeVar("E", bound=Extension)
-
-
-@dataclasses.dataclass(frozen=True)
-class Flow:
-    """A link widens what it reads and leaves its results wide; they are rounded on the way out."""
-
-    layout: Layout
-    params: Leaves  # as they were before this step
-    updates: Leaves
-    # What the caller gets if no later link changes the updates: new parameters, or updates.
-    # It is None where the update says all. Changing the updates clears it.
-    results: Leaves
-    extra: Mapping[str, Any]  # the caller's extra keywords
-    returns_params: bool  # whether the caller takes new parameters, as `step` does
-    # Gives the norm of some of `updates` without reading them, where that can be done.
-    known_norm: Callable[[list[bool], AxisName], Norm] | None = None
-    gate: Array | None = None  # inside a guard, whether this step counts
-    extensions: tuple[Extension, ...] = ()
-
-    @property
-    def has_params(self) -> bool:
-        return self.layout.noun == "parameters"
-
-    @property
-    def is_guarded(self) -> bool:
-        """Whether a guard promises that finite gradients leave all state finite."""
-        return self.gate is not None
-
-    def replace(self, **changes: Any) -> "Flow":
-        if "updates" in changes or "params" in changes:
-            changes.setdefault("results", [None] * len(self.results))
-        if "updates" in changes:
-            changes.setdefault("known_norm", None)
-        return dataclasses.replace(self, **changes)
-
-    def restricted(self, keep: list[bool]) -> "Flow":
-        """This flow with only some of its leaves."""
-        columns = {name: mask_leaves(getattr(self, name), keep) for name in _COLUMNS}
-        return self.replace(**columns, known_norm=self.known_norm)
-
-    def joined(self, part: "Flow", own: list[bool]) -> "Flow":
-        """This flow with some of its leaves taken from `part`."""
-
-        def column(name: str) -> Leaves:
-            rows = zip(own, getattr(part, name), getattr(self, name))
-            return [new if is_own else old for is_own, new, old in rows]
-
-        columns = {name: column(name) for name in _COLUMNS}
-        return self.replace(**columns).extended(*(x for x in part.extensions if x.lasts))
-
-    def extended(self, *extensions: Extension) -> "Flow":
-        return self.replace(extensions=tuple(dict.fromkeys((*self.extensions, *extensions))))
-
-    def find(self, kind: type[E]) -> list[E]:
-        return [x for x in self.extensions if isinstance(x, kind)]
-
-    @property
-    def kinds(self) -> list[type[Extension]]:
-        return sorted(dict.fromkeys(map(type, self.extensions)), key=lambda kind: kind.depth)
-
-    def scalar(self, link: str, keyword: str) -> Any:
-        """The real number or flag that the caller passed as `keyword`, or None."""
-        value = self.extra.get(keyword)
-        is_number = is_array(value) or isinstance(value, int | float)
-        if value is None or (is_number and not jnp.shape(value) and not jnp.iscomplexobj(value)):
-            return value
-        got = f"{value.dtype}{list(value.shape)}" if is_array(value) else repr(value)
-        raise TypeError(f"{link}: {keyword}= must be a real scalar, got {got}.")
-
-    # Norms
-
-    def norm(self, axis_name: AxisName = None) -> Norm:
-        if self.known_norm is None:
-            return norm_of(self.updates, axis_name)
-        return self.known_norm(present(self.updates), axis_name)
-
-    def measured(self, axis_name: AxisName = None) -> tuple["Flow", Norm]:
-        """The norm of the updates, and a flow that shares it with later links."""
-        keep, norm = present(self.updates), self.norm(axis_name)
-
-        def known_norm(wanted: list[bool], axis: AxisName) -> Norm:
-            is_same = (wanted, axis_names(axis)) == (keep, axis_names(axis_name))
-            return norm if is_same else self.restricted(wanted).norm(axis)
-
-        return self.replace(known_norm=known_norm), norm
+    def with_updates(self, updates: Arrays) -> "Flow":
+        return self._replace(updates=updates, known_norm=None, hidden={})
 
     def scaled(self, scale: Callable[[Array], Array]) -> "Flow":
         """Multiplies every update by one number, which is what `scale` does to an array.
 
-        A later norm is then scaled too. Measuring it afresh would write the products out.
+        A later norm is scaled in the same way. Measuring it afresh would write the products out.
         """
 
-        def known_norm(keep: list[bool], axis_name: AxisName) -> Norm:
-            norm = self.restricted(keep).norm(axis_name)
+        def known_norm(leaves: list[int], axis_name: AxisName) -> Norm:
+            norm = self.part(leaves).norm(axis_name)
             return Norm(scale(norm.scaled), norm.rescale)
 
-        return self.replace(updates=map_leaves(scale, self.updates), known_norm=known_norm)
+        return self.with_updates(map_leaves(scale, self.updates))._replace(known_norm=known_norm)
 
-    # Parameters
-
-    def require_params(self, link: str) -> None:
-        if not self.has_params:
-            raise params_needed(link)
-
-    def finished(self) -> "Flow":
-        """This flow with all its results. Under a guard, none takes a parameter out of range."""
-        updates = mask_leaves(self.updates, (x is None for x in self.results))
-        if self.returns_params:
-            finish = _add_in_range if self.is_guarded else _add_rounded
-            results = map_leaves(finish, self.params, updates)
-        elif self.is_guarded:
-            results = combine(updates, map_leaves(_update_in_range, self.params, updates))
-        else:
-            results = updates
-        for kind in self.kinds:
-            results = kind.finish(self, results)
-        return self.replace(results=combine(self.results, results)).holding(self)
-
-    def new_params(self) -> Leaves:
-        """The new parameters as the user will hold them, in their own dtypes."""
-        results = self.finished().results
-        new = results if self.returns_params else map_leaves(_add_rounded, self.params, results)
-        return combine(self.params, new)
-
-    def whole_updates(self) -> Leaves:
-        """How far each parameter moves, with all that has been settled in `results`."""
-        moves = (
-            map_leaves(difference, self.results, self.params)
-            if self.returns_params
-            else self.results
+    def times(self, *factors: ArrayLike) -> "Flow":
+        """Multiplies every update by some scalars."""
+        flow = self.scaled(lambda update: times(update, *factors))
+        # The rows that a `Rows` does not name stay zero, even if a factor is NaN.
+        return flow._replace(
+            updates=flow.updates | map_leaves(zero_unless, self.rows, flow.updates)
         )
-        return combine(self.updates, moves)
 
-    def moved_to(self, targets: Leaves) -> "Flow":
-        """The flow that takes some parameters to `targets`; under `step`, exactly there.
+    # Groups of leaves
 
-        A target that is wider than its parameter is rounded with the other results.
-        """
-        moved = self.replace(updates=map_leaves(difference, targets, self.params))
-        if self.returns_params:
-            fits = map_leaves(lambda x, p: is_narrow(x) or not is_narrow(p), targets, self.params)
-            results = map_leaves(cast_like, mask_leaves(targets, fits), self.params)
-            moved = moved.replace(results=results)
-        return self.joined(moved, present(targets))
+    def part(self, leaves: Collection[int]) -> "Flow":
+        """This flow with only some of its leaves."""
+        parts: dict[str, Any] = {name: pick(getattr(self, name), leaves) for name in _BY_LEAF}
+        return self._replace(**parts)
 
-    def stored(self, tree: Tree, link: str, needed: list[bool]) -> Leaves:
-        """The leaves of a parameter-shaped part of a link's state, checked against this flow."""
-        leaves = self.layout.read(tree, f"state of {link}")
-        arrays = combine(self.params, self.updates)
-        for index, (leaf, array, need) in enumerate(zip(leaves, arrays, needed)):
-            if leaf is None and need and self.has_params:
-                fault = "nothing"
-            elif leaf is not None and array is not None and leaf.shape != array.shape:
-                fault = f"shape {leaf.shape}"
-            else:
-                continue
-            raise ValueError(
-                f"The state of {link} holds {fault} for {show(self.layout.paths[index])}, "
-                f"which now has shape {array.shape}. {REINITIALISE}"
-            )
-        return leaves
+    def joined(self, parts: Sequence["Flow"]) -> "Flow":
+        """This flow with the leaves of `parts` in place of its own."""
 
-    # Conditions
+        def merged(name: str) -> Any:
+            arrays = {i: x for part in parts for i, x in getattr(part, name).items()}
+            return pick(arrays, arrays)  # in order
+
+        return self._replace(**{name: merged(name) for name in _BY_LEAF}, known_norm=None)
+
+    # Norms
+
+    def norm(self, axis_name: AxisName = None) -> Norm:
+        """The joint norm of the updates."""
+        if self.known_norm is None:
+            return norm_of(self.updates.values(), axis_name)
+        return self.known_norm(list(self.updates), axis_name)
+
+    def measured(self, axis_name: AxisName = None) -> tuple["Flow", Norm]:
+        """That norm, and a flow that shares it with later links, so that they need no pass."""
+        asked, norm = (list(self.updates), axis_names(axis_name)), self.norm(axis_name)
+
+        def known_norm(leaves: list[int], axis: AxisName) -> Norm:
+            return norm if (leaves, axis_names(axis)) == asked else self.part(leaves).norm(axis)
+
+        return self._replace(known_norm=known_norm), norm
+
+    # Work that happens only on some steps
 
     def when(
         self, condition: Array | bool, then: Callable[[], T], otherwise: T, *, costly: bool = False
     ) -> T:
-        """`then()` on a step that counts and meets `condition`, else `otherwise`.
+        """`then()` if `condition` holds and the step is not skipped, else `otherwise`.
 
         The back end branches or selects. For `costly` work, such as a factorisation or a whole
         inner step, it always branches. `then` may be traced more than once.
         """
-        if self.gate is not None:
+        if self.step_ok is not None:
             if condition is True:  # a branch would save nothing, since few steps are skipped
-                return select(self.gate, then, lambda: otherwise)
-            condition &= self.gate
+                return select(self.step_ok, then, lambda: otherwise)
+            condition &= self.step_ok
         return (costly_cond if costly else cond)(condition, then, lambda: otherwise)
 
-    def kept(self, new: Leaves, old: Leaves) -> Leaves:
+    def revert_if_skipped(self, new: T, old: T) -> T:
         """`new`, or `old` on a skipped step. Later work should read the result, and not `new`."""
-        return (
-            new if self.gate is None else map_leaves(functools.partial(hold, self.gate), new, old)
-        )
+        return new if self.step_ok is None else select(self.step_ok, lambda: new, lambda: old)
 
-    def unguarded(self) -> "Flow":
-        """This flow outside its guard, so with no updates on a skipped step."""
-        if self.gate is None:
-            return self
-        updates = map_leaves(functools.partial(hold, self.gate, old=None), self.updates)
-        return self.replace(updates=updates, results=self.finished().results, gate=None)
+    # Landing: the only code that makes or reads a result
 
-    def holding(self, start: "Flow") -> "Flow":
-        """This flow, in which the results that are new since `start` move nothing if skipped."""
-        if start.gate is None:
-            return self
-        results = [
-            new
-            if new is None or new is old
-            else hold(start.gate, new, p if self.returns_params else None)
-            for new, old, p in zip(self.results, start.results, self.params)
-        ]
-        return self.replace(results=results)
+    def land(self, leaves: Collection[int]) -> "Flow":
+        """Turns the updates of `leaves` into results. No link may change those updates later."""
+        updates, results = pick(self.updates, leaves), {}
+        keys = self.rounding_keys(updates)
+        for i, update in updates.items():
+            param = self.params[i]
+            results[i] = self.exit.adding(param, update, keys.get(i))
+            if self.step_ok is not None:
+                checked = update if self.plan.has_params else None
+                results[i] = _if_ok(self.exit, self.step_ok, results[i], param, checked)
+        return self.with_results(self._unless_frozen(results))
+
+    def held(self, leaves: Collection[int]) -> Arrays:
+        """These parameters as the caller will hold them, so far as they have landed."""
+        params = pick(self.params, leaves)
+        return params | map_leaves(self.exit.held, params, self.landed)
+
+    def moves(self) -> Arrays:
+        """How far each leaf that has an update or a result is to move."""
+        return self.updates | map_leaves(self.exit.moved, self.params, self.landed)
+
+    def results_so_far(self, leaves: Iterable[int]) -> Arrays:
+        """The results of these leaves. One that has not landed stays where it is."""
+        return {i: self._result_so_far(i) for i in leaves}
+
+    def results_at(
+        self,
+        targets: Arrays,
+        projections: Sequence[Projection] = (),
+        keys: Arrays | None = None,
+        where: Arrays | None = None,
+    ) -> Arrays:
+        """The results that take some parameters to `targets`, or as near as the exit can.
+
+        Args:
+            targets: Where the parameters are to go.
+            projections: The sets that the targets are in, and that no rounding may leave.
+            keys: For the leaves that are rounded at random, from `rounding_keys`.
+            where: For some leaves, a mask of the elements that move. The rest keep their result.
+        """
+        if rounded := map_leaves(_rounded, targets, self.params, keys or {}):
+            targets = self.projected(targets | rounded, projections)
+        results = map_leaves(self.exit.reaching, self.params, targets)
+        if projections and not self.exit.is_exact:
+            reached = map_leaves(self.exit.held, self.params, results)
+            results = map_leaves(_nudged, results, reached, self.projected(reached, projections))
+        if self.exit.is_exact:  # a parameter that has landed at its target keeps the sign of a zero
+            results |= map_leaves(_unless_equal, results, self.landed)
+        # Falling back on the old parameters would force a copy of them, even in a select.
+        for i, moves in pick(where or {}, results).items():
+            results[i] = jnp.where(moves, results[i], self._result_so_far(i))
+        if self.step_ok is not None:
+            results = self.revert_if_skipped(results, self.results_so_far(results))
+        return self._unless_frozen(results)
+
+    def with_results(self, results: Arrays) -> "Flow":
+        return self._replace(updates=without(self.updates, results), landed=self.landed | results)
+
+    def projected(self, targets: Arrays, projections: Iterable[Projection]) -> Arrays:
+        """`targets`, taken into the set of each projection. They keep their dtypes."""
+        for function, seen, moved in projections:
+            if own := pick(targets, moved):
+                given = self.held(without(pick(self.params, seen), targets)) | pick(targets, seen)
+                # A frozen part is shown as zeros, so that it counts in no norm.
+                given = self.plan.unless_frozen(map_leaves(widen, given), lambda i: -0.0)
+                allowed = map_leaves(cast_like, function(given), own)
+                targets = targets | self.plan.unless_frozen(allowed, own.__getitem__)
+        return targets
+
+    def rounding_keys(self, updates: Arrays) -> Arrays:
+        """This step's key for each of these leaves that is rounded at random."""
+        if not (rounded := pick(updates, set(self.plan.rounded))):
+            return {}
+        if self.clock is None:
+            return map_leaves(key_from_values, self.params, rounded)
+        return leaf_keys(fold(self.clock, _NOISE_STREAM), self.plan.rounded)
+
+    def _result_so_far(self, i: int) -> Array:
+        return self.landed[i] if i in self.landed else self.exit.nothing(self.params[i])
+
+    def _unless_frozen(self, results: Arrays) -> Arrays:
+        return self.plan.unless_frozen(results, self._result_so_far)
+
+
+_BY_LEAF = ("params", "updates", "landed", "rows", "hidden")
+
+
+# The arithmetic of landing. Each function is jitted, so that it is traced once for each shape.
 
 
 @jax.jit
-def _add_rounded(param: Array, update: Array) -> Array:
-    return cast_like(add(param, update), param)
+def add(param: Array, update: Array) -> Array:
+    """The exact sum, in float32 or wider."""
+    return shard_like(widen(param) + widen(update), param)
 
 
-def _is_in_range(param: Array, update: Array, new: Array) -> Array:
-    size = jnp.abs(new)
-    if is_narrow(param):  # `update` hands it over in the parameter's dtype
-        size = jnp.maximum(size, shard_like(jnp.abs(widen(update)), param))
+def _is_in_range(param: Array, update: Array) -> Array:
+    """Where the parameter's dtype can hold the sum, and for a 16-bit one the update too."""
+    size = abs(add(param, update))
+    if is_narrow(param):
+        size = jnp.maximum(size, shard_like(abs(widen(update)), param))
     return size <= largest(param.dtype)
 
 
+def _at_random(param: Array, update: Array, key: Array) -> tuple[Array, Array]:
+    """Where rounding at random applies, and what it gives.
+
+    It leaves alone an element that does not move, and one that is about to overflow.
+    """
+    moves = shard_like(abs(widen(update)) > 0, param)
+    return moves & _is_in_range(param, update), round_to(add(param, update), param.dtype, key)
+
+
 @jax.jit
-def _add_in_range(param: Array, update: Array) -> Array:
+def _new_param(param: Array, update: Array, key: Array | None = None) -> Array:
     new = add(param, update)
-    return jnp.where(_is_in_range(param, update, new), cast_like(new, param), param)
+    return cast_like(new if key is None else jnp.where(*_at_random(param, update, key), new), param)
+
+
+def _new_update(param: Array, update: Array, key: Array | None = None) -> Array:
+    return _narrow_update(param, update, key) if is_narrow(param) else cast_like(update, param)
 
 
 @jax.jit
-def _update_in_range(param: Array, update: Array) -> Array:
-    is_in_range = shard_like(_is_in_range(param, update, add(param, update)), update)
-    return jnp.where(is_in_range, update, no_update(update))
+def _narrow_update(param: Array, update: Array, key: Array | None) -> Array:
+    """With a key, the update that takes the parameter to a value that it can hold exactly."""
+    if key is not None:
+        applies, new = _at_random(param, update, key)
+        update = jnp.where(applies, new - widen(param), shard_like(widen(update), param))
+    return store(update, param)
+
+
+@jax.jit
+def _update_reaching(param: Array, target: Array) -> Array:
+    """Two finite values can be further apart than their dtype can say. It then goes part way."""
+    gap = difference(shard_like(target, param), param)
+    is_infinite = jnp.isinf(param) | shard_like(jnp.isinf(target), param)
+    return store(jnp.where(is_infinite, gap, clamp(gap, largest(param.dtype))), param)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _if_ok(exit: Exit, step_ok: Array, result: Array, param: Array, update: Array | None) -> Array:
+    """A guard also promises that no step takes a parameter out of range."""
+    ok = step_ok if update is None else step_ok & _is_in_range(param, update)
+    return jnp.where(ok, result, exit.nothing(param))
+
+
+@jax.jit
+def _unless_equal(new: Array, old: Array) -> Array:
+    return jnp.where(new == old, old, new)
+
+
+@jax.jit
+def _rounded(target: Array, param: Array, key: Array) -> Array:
+    return cast_like(round_to(target, param.dtype, key), param)
+
+
+@jax.jit
+def _nudged(update: Array, reached: Array, allowed: Array) -> Array:
+    """`update`, one last digit further where its rounding has left the parameter out of bounds."""
+    if jnp.iscomplexobj(update):
+        return update
+    wide, inwards = widen(update), jnp.sign(difference(allowed, reached))
+    step = jax.lax.stop_gradient(inwards * abs(wide) * float(jnp.finfo(update.dtype).eps))
+    return jnp.where(abs(step) > 0, store(wide + step, update), update)
+
+
+STEP = Exit(
+    nothing=lambda param: param,
+    adding=_new_param,
+    reaching=lambda param, target: cast_like(target, param),
+    held=lambda param, result: result,
+    moved=lambda param, result: difference(result, param),
+    suits_branch=lambda param: True,  # it is written over the parameter in any case
+    is_exact=True,
+)
+UPDATE = Exit(
+    nothing=jax.jit(lambda param: full_like(param, -0.0)),
+    adding=_new_update,
+    reaching=_update_reaching,
+    held=_new_param,
+    moved=lambda param, result: result,
+    # The compiler fuses an update into the caller's sum, and a branch would make it write the
+    # update out. That is cheaper than a select only for a 16-bit one, which is slow to round.
+    suits_branch=is_narrow,
+    is_exact=False,
+)

@@ -11,24 +11,28 @@
 
 A record is a named tuple, which Flax and Orbax can save. Checkpoints hold the names of its fields,
 and pickles its own name too, so none may change. The methods see no Flax boxes.
+
+The caller holds each field in `trees` as a tree like the parameters. During a step it is an
+`Arrays`.
 """
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from optx._config.arguments import Tree
 from optx._stored import stored
-from optx._trees.paths import Path, flatten_with_paths
+from optx._trees.layout import Layout
+from optx._trees.leaves import Arrays, Path, flatten_with_paths
 
 R = TypeVar("R", bound=type)
-Record: TypeAlias = (
-    Any  # one link's state: a declared named tuple, or whatever a foreign pair keeps
-)
+Record: TypeAlias = Any  # one link's state: a declared named tuple, or another library's
 State: TypeAlias = dict[str, Record]
 
 
@@ -55,10 +59,14 @@ class Declaration:
     slots: str | None = None  # a dict of such trees
     inner: str | None = None  # a state
     groups: str | None = None  # a dict from label to state
-    copy: str | None = None  # the tree that starts as the weights; the record has `is_new()`
-    closed: bool = False  # whether only its own link may work on the arrays inside it in a step
+    # Gives the path of the tree, if any, that the first step fills with the parameters. Such a
+    # record also has a method `is_new`, which says whether that step is still to come.
+    copy: Callable[[Record], Path | None] = lambda record: None
+    # Whether only its own link may touch the arrays inside it, since they are in host memory or
+    # are only worked on inside a branch.
+    closed: bool = False
 
-    @property
+    @functools.cached_property
     def fields(self) -> set[str | None]:
         return {*self.trees, self.slots, self.inner, self.groups}
 
@@ -104,6 +112,21 @@ def param_trees(node: Record) -> dict[Path, Tree]:
     return trees
 
 
+def with_trees(node: Record, trees: Mapping[Path, Tree]) -> Record:
+    """A record with some of its `param_trees` replaced."""
+    fields = {path[0]: tree for path, tree in trees.items() if len(path) == 1}
+    if slots := {path[1]: tree for path, tree in trees.items() if len(path) == 2}:
+        name = str(DECLARATIONS[type(node)].slots)
+        fields[name] = {**getattr(node, name), **slots}
+    return node._replace(**fields)
+
+
+@jax.jit
+def is_zeroed(*scalars: Array) -> Array:
+    """Whether a record was reset with `zeros_like`, judging by scalars that are never all 0."""
+    return functools.reduce(jnp.logical_and, (x == 0 for x in scalars))
+
+
 def walk(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     """Every node of a state, outermost first, even in another library's part of it.
 
@@ -135,12 +158,41 @@ def records_with_paths(tree: Tree) -> Iterator[tuple[Path, Record]]:
     return ((path, node) for path, node in walk(tree) if is_record(node))
 
 
-def param_paths(state: Tree) -> dict[Path, Path]:
-    """From the path of each array in a parameter-shaped tree, to its parameter's path."""
-    return {
+def owners(state: Tree, layout: Layout, params: Arrays) -> list[int | None]:
+    """For each of `jax.tree.leaves(state)`, the position of its parameter, if it has one."""
+    positions = {layout.paths[i]: i for i in params}
+    scalars = bookkeeping(state)
+    declared = {
         (*root, *field, *path): path
         for root, node in records_with_paths(state)
         for field, tree in param_trees(node).items()
-        for path, leaf in flatten_with_paths(tree)
-        if leaf is not None
+        for path, _ in flatten_with_paths(tree)
     }
+
+    def owner(path: Path, shape: tuple[int, ...]) -> int | None:
+        if path in declared:
+            return positions.get(declared[path])
+        if path in scalars:
+            return None
+        # Another library's state declares nothing, so take the longest ending of `path` that fits.
+        endings = (path[start:] for start in range(len(path) + 1))
+        candidates = (positions[ending] for ending in endings if ending in positions)
+        return next((i for i in candidates if is_reduction(shape, params[i].shape)), None)
+
+    return [owner(path, jnp.shape(x)) for path, x in flatten_with_paths(state) if x is not None]
+
+
+def bookkeeping(state: Tree) -> set[Path]:
+    """The paths of what optx's records hold for no one parameter: counters, rates and histories."""
+    return {
+        (*root, field, *path)
+        for root, node in records_with_paths(state)
+        for field, value in node._asdict().items()
+        if field not in DECLARATIONS[type(node)].fields
+        for path, _ in flatten_with_paths(value)
+    }
+
+
+def is_reduction(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    """Whether `shape` is `full`, perhaps summed over some axes."""
+    return len(shape) == len(full) and all(n in (1, whole) for n, whole in zip(shape, full))

@@ -1,1 +1,1 @@
-"""Reading, moving and displaying transformations and their state."""
+"""Reading, editing and summarising a state, from outside the step."""

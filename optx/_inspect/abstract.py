@@ -10,27 +10,26 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from optx._arrays.sharding import axis_names
 from optx._config.arguments import Tree
 from optx._core.chain import as_link
-from optx._core.link import Link
-from optx._core.owners import bookkeeping, is_reduction, owners
+from optx._core.records import bookkeeping, is_reduction, owners
+from optx._core.transformation import Transformation
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, combine, is_array, mask_leaves
-from optx._trees.paths import flatten_with_paths, show
+from optx._trees.leaves import Arrays, flatten_with_paths, is_array
 
 # Where an array goes. None leaves that to `jit`.
 Placement: TypeAlias = Sharding | PartitionSpec | None
 
 
-def abstract_state(tx: Link, params: Tree) -> Tree:
+def abstract_state(tx: Transformation, params: Tree) -> Tree:
     return _trace_init(tx, params)[1]
 
 
-def _trace_init(tx: Link, params: Tree) -> tuple[list[jax.core.ShapedArray], Tree]:
+def _trace_init(tx: Transformation, params: Tree) -> tuple[list[jax.core.ShapedArray], Tree]:
     """The types of the state's arrays, which name their memory, and the state in outline."""
     layout = Layout(params)
-    arrays = mask_leaves(layout.leaves, map(is_array, layout.leaves))
+    arrays = layout.select(is_array)
 
-    def init(arrays: Leaves) -> Tree:
-        return tx.init(layout.build(combine(layout.leaves, arrays)))
+    def init(arrays: Arrays) -> Tree:
+        return tx.init(layout.replace(arrays))
 
     traced, state = jax.make_jaxpr(init, return_shape=True)(arrays)
     return traced.out_avals, state
@@ -59,16 +58,17 @@ def state_shardings(
         (True, True)
     """
     layout = Layout(params)
-    arrays = mask_leaves(layout.leaves, map(is_array, layout.leaves))
+    arrays = layout.select(is_array)
     given = layout.spread(param_shardings, "state_shardings: param_shardings", arrays)
-    for path, sharding in zip(layout.paths, given):
+    for i, sharding in given.items():
         if sharding is not None and not isinstance(sharding, Sharding | PartitionSpec):
             raise TypeError(
                 f"state_shardings: param_shardings must hold a Sharding or PartitionSpec at "
-                f"{show(path)}, got {type(sharding).__name__}. For an array, pass its .sharding."
+                f"{layout.show(i)}, got {type(sharding).__name__}. For an array, pass its "
+                ".sharding."
             )
-    sharded = mask_leaves(arrays, (sharding is not None for sharding in given))
-    replicated = next((_with_spec(s, ()) for s in given if s is not None), None)
+    sharded = {i: arrays[i] for i, sharding in given.items() if sharding is not None}
+    replicated = next((_with_spec(s, ()) for s in given.values() if s is not None), None)
     if split is not None:
         _check_split(split, replicated)
 

@@ -1,4 +1,4 @@
-"""Reading and changing what a state holds, wherever in it the link is."""
+"""Reading the metrics and the loss scale of a state, and reading or pinning its learning rate."""
 
 import functools
 from typing import Any
@@ -7,21 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.dtypes import cast, standard_promotion, widen
-from optx._arrays.host import on_device
+from optx._arrays.dtypes import cast, widen
 from optx._arrays.scopes import Mark, scope
-from optx._arrays.sharding import cast_like
 from optx._config.arguments import Scalar, Tree, Within
-from optx._core.boundary import trainable
-from optx._core.records import DECLARATIONS, EvalWeights, Record, is_state
-from optx._core.rule.state import NOT_PINNED, RuleState, is_zeroed
-from optx._inspect.edit import edited, fetched, filled
-from optx._inspect.evaluation import rule_weights
-from optx._inspect.find import Found, exactly, find
+from optx._core.records import DECLARATIONS, Record, is_zeroed
+from optx._core.rule.state import NOT_PINNED, RuleState
+from optx._inspect.find import edited, exactly, fetched, filled, find
 from optx._trees.boxes import unboxed
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, combine, map_leaves
-from optx._trees.paths import Path, show
 from optx._wrappers.guards import LossScaleState, scale_in_force
 from optx._wrappers.inject import InjectState
 
@@ -55,12 +47,6 @@ def _metrics_of(record: Record) -> dict[str, Array]:
     large = DECLARATIONS[type(record)].fields
     scalars = {field: x for field, x in record._asdict().items() if field not in large}
     return unboxed(record._replace(**jax.tree.map(fetched, scalars))).metrics()
-
-
-def _weights_of(record: Record) -> EvalWeights | None:
-    if isinstance(record, RuleState):
-        return rule_weights(unboxed(record))
-    return unboxed(record).eval_weights() if hasattr(record, "eval_weights") else None
 
 
 def get_learning_rate(state: Tree, name: str | None = None) -> Array:
@@ -170,85 +156,4 @@ def scale_loss(loss: Any, state: Tree) -> Array:
     raise ValueError(
         "scale_loss(loss, state) found no loss_scale in the state. Wrap the optimizer: "
         "optx.loss_scale(tx)."
-    )
-
-
-def _keepers(entries: list[Found]) -> list[tuple[Found, EvalWeights]]:
-    declared = ((entry, _weights_of(entry.record)) for entry in entries)
-    return [(entry, weights) for entry, weights in declared if weights is not None]
-
-
-def _best(keepers: list[tuple[Found, EvalWeights]]) -> list[tuple[Found, EvalWeights]]:
-    """Those that no other link with the same leaves outranks."""
-
-    def overlap(a: Path, b: Path) -> bool:
-        return a[: len(b)] == b[: len(a)]
-
-    return [
-        (entry, weights)
-        for entry, weights in keepers
-        if not any(w.rank < weights.rank and overlap(e.groups, entry.groups) for e, w in keepers)
-    ]
-
-
-def _weights(name: str, weights: EvalWeights, layout: Layout, params: Leaves) -> Leaves:
-    columns = {key: layout.read(tree, f"state of {name}") for key, tree in weights.trees.items()}
-
-    def of_leaf(index: int, param: Array) -> Array | None:
-        row = {key: column[index] for key, column in columns.items() if column[index] is not None}
-        row = {key: on_device(jnp.asarray(x)) for key, x in row.items()}
-        if not row:
-            return None
-        if all(x.shape != param.shape for x in row.values()):
-            raise ValueError(
-                f"eval_params: {name} holds shape {next(iter(row.values())).shape} for "
-                f"{show(layout.paths[index])}, which has shape {param.shape}. "
-                "Pass the parameters that this state trained."
-            )
-        return next(iter(row.values())) if weights.formula is None else weights.formula(row, param)
-
-    return map_leaves(of_leaf, range(len(params)), params)
-
-
-def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
-    """The weights to evaluate or ship, with the structure and dtypes of `params`.
-
-    They are the EMA, else lookahead's slow weights, else a rule's own, such as the schedule-free
-    average, else `params`. Each group of a `partition` contributes its own.
-
-    Args:
-        state: An optimizer state.
-        params: The current parameters.
-        name: The link or group to take the weights from.
-
-    Examples:
-        >>> tx, params = optx.chain(optx.sgd(1.0), optx.ema(0.5)), jnp.zeros(())
-        >>> params, state = tx.step(-1.0, params, tx.init(params))
-        >>> print(params, optx.eval_params(state, params))
-        1.0 0.5
-    """
-    if is_state(params):
-        raise TypeError("eval_params takes (state, params), but got a state as params.")
-    keepers = _keepers(exactly([entry for entry, _ in _keepers(find(state, name))], name))
-    if name is not None and not keepers:
-        known = [entry.name for entry, _ in _keepers(find(state))]
-        raise ValueError(f"eval_params: {name!r} keeps no weights. The links that do: {known}.")
-    keepers = _best(keepers)
-
-    layout = Layout(params)
-    arrays, chosen = trainable(layout), [None] * len(layout.leaves)
-    with standard_promotion():
-        for entry, kept in keepers:
-            weights = _weights(entry.name, kept, layout, arrays)
-            if any(a is not None and b is not None for a, b in zip(chosen, weights)):
-                names = [e.name for e, _ in keepers]
-                raise ValueError(f"eval_params: {names} each keep weights. Pick one with name=.")
-            chosen = combine(chosen, weights)
-        # Copies, so that they outlive a donated state.
-        copies = map_leaves(lambda w, p: jnp.copy(cast_like(w, p)), combine(arrays, chosen), arrays)
-    is_number = [
-        isinstance(x, float | complex) and w is None for x, w in zip(layout.leaves, chosen)
-    ]
-    return layout.build(
-        x if keep or c is None else c for x, c, keep in zip(layout.leaves, copies, is_number)
     )

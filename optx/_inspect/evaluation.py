@@ -1,8 +1,4 @@
-"""Finds a rule's `eval_weights` from its state alone, which is all that `eval_params` is given.
-
-A state does not say which rule made it. So a rule with that hook is known by the names of its
-scalars, one of which is added to name the rule.
-"""
+"""`eval_params`: the weights to evaluate, from whichever link of a state keeps the best ones."""
 
 import functools
 
@@ -10,23 +6,105 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.dtypes import widen
+from optx._arrays.dtypes import standard_promotion, widen
+from optx._arrays.sharding import cast_like, on_device
 from optx._arrays.slots import Slots, Stored
-from optx._core.records import EvalWeights, Rank
-from optx._core.rule.hooks import RuleHooks
-from optx._core.rule.hyper import Hyper
-from optx._core.rule.rule import LeafRule, subclasses
-from optx._core.rule.state import RuleState
+from optx._config.arguments import Tree
+from optx._core.edge import trainable
+from optx._core.records import EvalWeights, Rank, Record, is_state
+from optx._core.rule.hooks import Hyper, RuleHooks
+from optx._core.rule.state import RuleState, rules_for
+from optx._inspect.find import Found, exactly, find
+from optx._trees.boxes import unboxed
+from optx._trees.layout import Layout
+from optx._trees.leaves import Arrays, Path, map_leaves, without
 
 
-def rule_weights(state: RuleState) -> EvalWeights | None:
-    # A notebook may define a rule many times. The last definition in each module counts.
-    rules = {
-        owner.__module__: owner
-        for cls in subclasses(LeafRule)
-        if cls._scalars().keys() == state.scalars.keys()
-        and (owner := next(x for x in cls.__mro__ if "eval_weights" in vars(x))) is not RuleHooks
-    }
+def _weights_of(record: Record) -> EvalWeights | None:
+    if isinstance(record, RuleState):
+        return _rule_weights(unboxed(record))
+    return unboxed(record).eval_weights() if hasattr(record, "eval_weights") else None
+
+
+def _keepers(entries: list[Found]) -> list[tuple[Found, EvalWeights]]:
+    declared = ((entry, _weights_of(entry.record)) for entry in entries)
+    return [(entry, weights) for entry, weights in declared if weights is not None]
+
+
+def _best(keepers: list[tuple[Found, EvalWeights]]) -> list[tuple[Found, EvalWeights]]:
+    """Those that no other link with the same leaves outranks."""
+
+    def overlap(a: Path, b: Path) -> bool:
+        return a[: len(b)] == b[: len(a)]
+
+    return [
+        (entry, weights)
+        for entry, weights in keepers
+        if not any(w.rank < weights.rank and overlap(e.groups, entry.groups) for e, w in keepers)
+    ]
+
+
+def _weights(name: str, weights: EvalWeights, layout: Layout, params: Arrays) -> Arrays:
+    """The weights that one link gives, for each leaf that it keeps any for."""
+    columns = {key: layout.read(tree, f"state of {name}") for key, tree in weights.trees.items()}
+    found = {}
+    for i, param in params.items():
+        if not (row := {k: on_device(jnp.asarray(x[i])) for k, x in columns.items() if i in x}):
+            continue
+        first = next(iter(row.values()))
+        if all(x.shape != param.shape for x in row.values()):
+            raise ValueError(
+                f"eval_params: {name} holds shape {first.shape} for {layout.show(i)}, which has "
+                f"shape {param.shape}. Pass the parameters that this state trained."
+            )
+        found[i] = first if weights.formula is None else weights.formula(row, param)
+    return found
+
+
+def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
+    """The weights to evaluate or ship, with the structure and dtypes of `params`.
+
+    They are the EMA, else lookahead's slow weights, else a rule's own, such as the schedule-free
+    average, else `params`. Each group of a `partition` contributes its own.
+
+    Args:
+        state: An optimizer state.
+        params: The current parameters.
+        name: The link or group to take the weights from.
+
+    Examples:
+        >>> tx, params = optx.chain(optx.sgd(1.0), optx.ema(0.5)), jnp.zeros(())
+        >>> params, state = tx.step(-1.0, params, tx.init(params))
+        >>> print(params, optx.eval_params(state, params))
+        1.0 0.5
+    """
+    if is_state(params):
+        raise TypeError("eval_params takes (state, params), but got a state as params.")
+    keepers = _keepers(exactly([entry for entry, _ in _keepers(find(state, name))], name))
+    if name is not None and not keepers:
+        known = [entry.name for entry, _ in _keepers(find(state))]
+        raise ValueError(f"eval_params: {name!r} keeps no weights. The links that do: {known}.")
+    keepers = _best(keepers)
+
+    layout = Layout(params)
+    arrays, chosen = trainable(layout), Arrays()
+    with standard_promotion():
+        for entry, kept in keepers:
+            weights = _weights(entry.name, kept, layout, arrays)
+            if chosen.keys() & weights.keys():
+                names = [e.name for e, _ in keepers]
+                raise ValueError(f"eval_params: {names} each keep weights. Pick one with name=.")
+            chosen |= weights
+        # A Python number that no link keeps stays as it is. The rest are copies, so that they
+        # outlive a donated state.
+        weights = without(arrays, layout.select(lambda x: isinstance(x, float | complex))) | chosen
+        return layout.replace(map_leaves(lambda w, p: jnp.copy(cast_like(w, p)), weights, arrays))
+
+
+def _rule_weights(state: RuleState) -> EvalWeights | None:
+    """The weights from a rule's `eval_weights`. Of the rules in one module, the newest counts."""
+    owners = (rule._owner_of("eval_weights") for rule in rules_for(state))
+    rules = {owner.__module__: owner for owner in owners if owner is not RuleHooks}
     marks = [name for name in state.scalars if name.startswith("eval_weights_of_")]
     if len(rules) > 1 or (marks and not rules):
         raise ValueError(

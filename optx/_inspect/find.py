@@ -1,18 +1,29 @@
-"""Finding the records in a state, and the names that `metrics` and `name=` know them by."""
+"""Finding the records in a state by name, and editing their scalars.
 
-from collections.abc import Iterator, Mapping
+The names are those that `metrics` reports and `name=` takes. An edit keeps each scalar's type and
+place, so that the next step compiles no new program.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from optx._config.arguments import Tree
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optx._arrays.sharding import is_on_host, on_device, on_host
+from optx._config.arguments import Scalar, Tree, is_traced
 from optx._core.link import unused_name
-from optx._core.records import DECLARATIONS, Record, is_record, is_state, walk
-from optx._trees.paths import Path, flatten_with_paths
+from optx._core.records import DECLARATIONS, Record, is_record, is_state, rewritten, walk
+from optx._trees.leaves import Path, flatten_with_paths
 from optx._wrappers.inject import InjectState
 
 _INJECTED = "inject_hyperparams"
 
 
 class Found(NamedTuple):
+    """A record, and where in the state it is."""
+
     record: Record
     scope: Path  # the group labels and chain names around the link
     key: str
@@ -81,3 +92,25 @@ def _named(entries: list[Found]) -> list[Found]:
         is_free = wanted[i] not in names.values()
         names[i] = wanted[i] if is_free else unused_name(wanted[i], {*wanted, *names.values()})
     return [entry._replace(name=names[i]) for i, entry in enumerate(entries)]
+
+
+def fetched(x: Tree) -> Tree:
+    """`x` out of host memory, if it is an array there."""
+    return on_device(x) if isinstance(x, Array) else x
+
+
+def filled(field: Tree, value: Scalar, like: Array) -> Tree:
+    """`field`, which may be in a box, holding `value` with the type and the place of `like`."""
+
+    def fill(_: object) -> Array:
+        x = jnp.where(False, fetched(like), jnp.asarray(fetched(value), like.dtype))
+        if not is_on_host(like):
+            return x
+        return on_host(x) if is_traced(x) else jax.device_put(x, like.sharding)
+
+    return jax.tree.map(fill, field)
+
+
+def edited(state: Tree, edits: Mapping[int, Callable[[Tree], Tree]]) -> Tree:
+    """`state` with each edit applied to the node with that `id`, which may be inside another."""
+    return rewritten(state, lambda old, new: edits[id(old)](new) if id(old) in edits else new)

@@ -12,12 +12,11 @@ from optx._arrays.dtypes import cast, is_narrow, standard_promotion
 from optx._arrays.rounding import to_bits
 from optx._arrays.storage import init_weights
 from optx._config.arguments import Tree, Whole, is_traced
-from optx._core.boundary import trainable
+from optx._core.edge import trainable
 from optx._core.records import is_state
 from optx._schedules.decay import check_sigma_rel, power_exponent
 from optx._trees.layout import Layout
-from optx._trees.leaves import combine, is_array, map_leaves, mask_leaves
-from optx._trees.paths import Path, show
+from optx._trees.leaves import Path, is_array, map_leaves, pick, show
 
 # The distance of the fitted profile from the wanted one, relative to it, above which we refuse.
 _POOR_FIT = 0.2
@@ -88,7 +87,7 @@ def post_hoc_ema(snapshots: Iterable[tuple[int, float, Tree]], sigma_rel: float)
 
 def _is_rounded(weights: Tree) -> bool:
     """Whether a snapshot was kept in 16 bits, even if `eval_params` has widened it since."""
-    arrays = [x for x in trainable(Layout(weights, "weights")) if x is not None]
+    arrays = trainable(Layout(weights, "weights")).values()
     if any(map(is_narrow, arrays)):
         return True
     bits = (to_bits(x) for x in arrays if x.dtype == jnp.float32 and not is_traced(x))
@@ -160,8 +159,8 @@ class _RunningMean:
 
     def add(self, tree: Tree, share: float, label: str, is_template: bool) -> None:
         layout = Layout(tree, "weights")
-        leaves = mask_leaves(trainable(layout), map(is_array, layout.leaves))
-        arrays = {path: x for path, x in zip(layout.paths, leaves) if x is not None}
+        leaves = pick(trainable(layout), layout.select(is_array))
+        arrays = {layout.paths[i]: x for i, x in leaves.items()}
         self._check(tree, arrays, label)
         self._total += share
         for path, x in arrays.items():
@@ -172,14 +171,15 @@ class _RunningMean:
         # Work that is still queued would keep this tree in memory beside the next.
         jax.block_until_ready(list(self._means.values()))
         if is_template:
-            self._template = layout.build(combine(layout.leaves, map_leaves(_describe, leaves)))
+            self._template = layout.replace(map_leaves(_describe, leaves))
 
     def result(self) -> Tree:
         layout = Layout(self._template)
-        return layout.build(
-            _placed(cast(self._means.pop(path), x.dtype), x) if path in self._means else x
-            for path, x in zip(layout.paths, layout.leaves)
-        )
+        means = {}
+        for i, (path, like) in enumerate(zip(layout.paths, layout.leaves)):
+            if path in self._means:  # each wide mean is freed as soon as it has been cast
+                means[i] = _placed(cast(self._means.pop(path), like.dtype), like)
+        return layout.replace(means)
 
     def _check(self, tree: Tree, arrays: dict[Path, Array], label: str) -> None:
         if is_state(tree) or not arrays:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,16 @@ import jax
 from optx._config import display
 from optx._config.arguments import Tree
 from optx._core.chain import as_link, chain
-from optx._core.link import Link, Sequential
-from optx._core.records import nested_states
-from optx._core.rounding import rounded_at_random
+from optx._core.edge import read_inputs
+from optx._core.flow import STEP
+from optx._core.link import Link
+from optx._core.plan import Bound
+from optx._core.records import State, nested_states
+from optx._core.step import Planned, execute
 from optx._inspect.abstract import abstract_state
 from optx._stored import stored
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, is_array, is_trainable, mask_leaves
-from optx._wrappers.fused import NativeLoops
+from optx._trees.leaves import Arrays, is_array, is_trainable, pick
 
 _NAMES_SHOWN = 3
 _LONGEST_NAME = 48
@@ -90,54 +92,60 @@ def summary(tx: Any, params: Tree) -> Summary:
     """
     whole, layout = chain(as_link("summary: tx", tx)), Layout(params)
     state = abstract_state(whole, params)
-    shapes = [
-        (x if is_array(x) else jax.eval_shape(lambda x=x: x)) if is_trainable(x) else None
-        for x in layout.leaves
-    ]
+    shapes = {
+        i: x if is_array(x) else jax.eval_shape(lambda x=x: x)
+        for i, x in layout.select(is_trainable).items()
+    }
     count, leaves = _count(shapes)
     heading = (
         f"{count:,} parameters in {leaves} ({_bytes(_size(shapes))}); "
         f"state {_bytes(_size(state))}, {_size(state) / max(count, 1):.2f} bytes a parameter"
     )
-    rows = list(_rows(whole._sequential, state, layout, shapes, 0))
-    is_random = rounded_at_random(whole._sequential, layout, shapes)
-    if any(is_random):
-        role = _describe("rounds at random", layout, mask_leaves(shapes, is_random))
-        rows.append(_Row(0, "16-bit parameters", "", [role], None))
-    if any(isinstance(x, NativeLoops) for x in whole._sequential.extensions):
-        from optx._compile.native import report
 
-        roles = report.roles(whole, layout, shapes, state)
-        described = (_describe(role, layout, chosen) for role, chosen in roles.items())
-        rows.append(_Row(0, "fused", "", [*filter(None, described)], None))
+    def describe(roles: Mapping[str, Collection[int]]) -> list[str]:
+        return [_describe(role, layout, pick(shapes, own)) for role, own in roles.items() if own]
+
+    planned = whole._plan(layout, shapes)
+    rows = list(_rows(planned, state, describe))
+    if rounded := describe({"rounds at random": planned.plan.rounded}):
+        rows.append(_Row(0, "16-bit parameters", "", rounded, None))
+    if whole._chain.is_fused:
+        rows.append(
+            _Row(0, "fused", "", describe(_native_roles(whole, layout, shapes, state)), None)
+        )
     return Summary(rows, heading)
 
 
-def _rows(
-    links: Sequential, state: Tree, layout: Layout, params: Leaves, depth: int
-) -> Iterator[_Row]:
-    for key, link in links.by_name.items():
-        record = state[key]
-        inside = nested_states(record) if link._parts() else {}
-        roles = [
-            _describe(role, layout, chosen) for role, chosen in link._roles(layout, params).items()
-        ]
-        name = key if key.startswith(link._name) else f"{key}: {link._name}"
-        yield _Row(
-            depth,
-            name,
-            _settings(link),
-            [*filter(None, roles)],
-            _size(record) - _size(list(inside.values())),
-        )
-        for label, leaves in link._split(layout, params).items():
-            if label is not None:
-                yield _Row(depth + 1, f"group {label}", "", [], None)
-            part = link._parts()[label]
-            yield from _rows(
-                part, inside[label], layout, leaves, depth + (1 if label is None else 2)
-            )
-        params = link._unfrozen(layout, params)
+def _rows(planned: Planned, state: State, describe: Callable[..., list[str]]) -> Iterator[_Row]:
+    """A row for each link, and a heading for each group of a `partition`."""
+    depths: dict[Bound | None, int] = {None: -1}
+    states: dict[Bound | None, Mapping[str | None, State]] = {None: {None: state}}
+    headed = set()
+    for place in planned.plan.links:
+        link, siblings = place.link, states[place.around][place.group]
+        depths[place] = depth = depths[place.around] + (1 if place.group is None else 2)
+        if place.group is not None and (place.around, place.group) not in headed:
+            headed.add((place.around, place.group))
+            yield _Row(depth - 1, f"group {place.group}", "", [], None)
+        record = siblings[place.name]
+        states[place] = inside = nested_states(record) if link._parts() else {}
+        name = place.name if place.name.startswith(link._name) else f"{place.name}: {link._name}"
+        own_bytes = _size(record) - _size(list(inside.values()))
+        yield _Row(depth, name, _settings(link), describe(planned.nodes[place].roles()), own_bytes)
+
+
+def _native_roles(
+    tx: chain, layout: Layout, shapes: Arrays, state: State
+) -> Mapping[str, Collection[int]]:
+    from optx._compile.native import report
+
+    extra = dict.fromkeys(tx._chain.keywords & {"value", "weight"}, 1.0)
+
+    def step(grads: Arrays, params: Arrays, state: State) -> Tree:
+        inputs = read_inputs(layout.build(grads), layout.build(params))
+        return execute(tx._chain, STEP, inputs, state, extra, fuses=False)
+
+    return report.roles(step, shapes, state)
 
 
 def _settings(link: Link) -> str:
@@ -147,14 +155,8 @@ def _settings(link: Link) -> str:
     return ", ".join(f"{name}={display.shorten(value)}" for name, value in shown)
 
 
-def _describe(role: str, layout: Layout, chosen: Leaves) -> str:
-    paths = [
-        path
-        for path in mask_leaves(layout.paths, (x is not None for x in chosen))
-        if path is not None
-    ]
-    if not paths:
-        return ""
+def _describe(role: str, layout: Layout, chosen: Arrays) -> str:
+    paths = [layout.paths[i] for i in chosen]
     count, leaves = _count(chosen)
     if len(paths) > 1 and len(paths) == sum(map(is_trainable, layout.leaves)):
         return f"{role} all {leaves} ({count:,})"
@@ -164,8 +166,8 @@ def _describe(role: str, layout: Layout, chosen: Leaves) -> str:
     return f"{role} {leaves} ({count:,}): {', '.join(names)}{more}"
 
 
-def _count(leaves: Leaves) -> tuple[int, str]:
-    sizes = [math.prod(leaf.shape) for leaf in leaves if leaf is not None]
+def _count(leaves: Arrays) -> tuple[int, str]:
+    sizes = [math.prod(leaf.shape) for leaf in leaves.values()]
     return sum(sizes), "1 leaf" if len(sizes) == 1 else f"{len(sizes):,} leaves"
 
 

@@ -1,1 +1,1 @@
-"""All that exists so that code written for Optax works with optx."""
+"""What optx knows about Optax, without importing it: its states, its types and its names."""

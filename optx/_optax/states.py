@@ -1,15 +1,6 @@
 """Optax's states. Each is known by its fields, since a checkpoint has lost its class."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-from jax import Array
-
-from optx._arrays.branching import select
-from optx._config.arguments import Tree
-from optx._core.flow import Flow, RunLink
 
 # Optax's named tuples. The fields after a bar may hold no array, and Flax NNX then leaves them out.
 OPTAX_KINDS = {
@@ -56,24 +47,3 @@ def optax_kind(node: object) -> str | None:
 def counts_for_schedule(node: object) -> bool:
     """Whether its count drives a schedule. In Optax's other states, `count` is the moments' age."""
     return optax_kind(node) in ("schedule", "inject", "multi_steps")
-
-
-def ignoring_value_unless(
-    has_value: Array, run: RunLink, flow: Flow, state: Tree
-) -> tuple[Flow, Tree]:
-    """`run`, during which Optax's `reduce_on_plateau` does not judge the value of an empty call."""
-
-    def is_plateau(node: object) -> bool:
-        return optax_kind(node) == "plateau"
-
-    def deafen(node: Any) -> Any:
-        # It judges when its count reaches `accumulation_size`, which a negative count does not.
-        return (
-            node._replace(count=jnp.where(has_value, node.count, -2)) if is_plateau(node) else node
-        )
-
-    def keep(new: Any, old: Any) -> Any:
-        return select(has_value, lambda: new, lambda: old) if is_plateau(new) else new
-
-    flow, new = run(flow, jax.tree.map(deafen, state, is_leaf=is_plateau))
-    return flow, jax.tree.map(keep, new, state, is_leaf=is_plateau)

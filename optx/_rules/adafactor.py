@@ -1,12 +1,13 @@
 """Adafactor."""
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import decayed, norm, rms, sqrt, square
+from optx._arrays.arithmetic import decayed, divide_with_eps, norm, rms, sqrt, square
 from optx._arrays.sharding import full_like
 from optx._arrays.slots import Slots
 from optx._config.arguments import (
@@ -21,13 +22,10 @@ from optx._config.arguments import (
     StateDtype,
     Whole,
 )
-from optx._core.order import Trait
-from optx._core.rule.hooks import InitialSlots
-from optx._core.rule.hyper import Hyper
-from optx._core.rule.kernels import param_norm
-from optx._parts.frozen import trained_size
-from optx._rules.base import Rule
-from optx._rules.quotients import divide_with_eps
+from optx._core.checker import Effect
+from optx._core.rule.hooks import Hyper, InitialSlots
+from optx._core.rule.kernels import param_norm, trained_size
+from optx._core.rule.rule import Rule
 
 
 def _factored_axes(shape: tuple[int, ...], h: Hyper) -> list[int]:
@@ -84,11 +82,15 @@ class adafactor(Rule):
 
     squares = ("nu", "nu_row", "nu_column")
     has_temporaries = True
-
-    def _own_traits(self) -> Trait:
-        return Trait.SELECTS | Trait.DESCENDS  # with no rate too
-
     _rereads_gradient = True
+
+    @functools.cached_property
+    def _effect(self) -> Effect:  # type: ignore[override]
+        return Effect.RATE if self._has_rate else Effect.CHOOSES  # with no rate it descends too
+
+    @property
+    def _reads_params(self) -> bool:  # type: ignore[override]
+        return self.multiply_by_parameter_scale
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import bias_correction, decayed, sqrt
+from optx._arrays.arithmetic import bias_correction, decayed, divide_with_eps, sqrt
 from optx._arrays.slots import Slots
 from optx._config.arguments import (
     Decay,
@@ -17,11 +17,9 @@ from optx._config.arguments import (
     Rate,
     StateDtype,
 )
-from optx._core.order import Trait
-from optx._core.rule.hooks import InitialSlots
-from optx._core.rule.hyper import Hyper
-from optx._rules.base import Rule
-from optx._rules.quotients import divide_with_eps
+from optx._core.checker import Effect
+from optx._core.rule.hooks import Hyper, InitialSlots
+from optx._core.rule.rule import Rule
 
 
 def first_moment(
@@ -147,6 +145,8 @@ class adam(Rule):
 class scale_by_adam(Rule):
     """Adam's direction alone, with no learning rate. The arguments are those of `adamw`.
 
+    It points uphill, so `step` refuses a chain in which no later link negates it.
+
     Examples:
         >>> tx, grads = optx.scale_by_adam(), jnp.array([3.0, -0.2])
         >>> print(tx.update(grads, tx.init(grads))[0].round(4))
@@ -163,9 +163,7 @@ class scale_by_adam(Rule):
     state_dtype: StateDtype = None
 
     slots = staticmethod(adam_slots)
-
-    def _own_traits(self) -> Trait:
-        return Trait.SELECTS | Trait.POINTS_UP
+    _effect = Effect.POINTS
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

@@ -1,5 +1,6 @@
-"""Small links to build chains from."""
+"""Small links to build chains from. They scale, decay or clean the updates, and keep no moments."""
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar
 
@@ -14,27 +15,29 @@ from optx._config.arguments import (
     Flag,
     Mask,
     Rate,
+    Schedule,
     Scheduled,
     Tree,
     Within,
     check_broadcasts,
+    check_schedule,
     is_traced,
 )
 from optx._config.base import unshared
+from optx._core.checker import Effect
 from optx._core.flow import Flow
-from optx._core.order import Trait
-from optx._core.rule.hyper import Hyper
-from optx._optax.manners import Memoryless
-from optx._rules.base import Rule
+from optx._core.link import Node
+from optx._core.plan import Plan
+from optx._core.rule.hooks import Hyper, InitialSlots
+from optx._core.rule.rule import Rule
+from optx._core.transformation import Transformation
 from optx._trees.by_path import by_path
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, map_leaves
-from optx._trees.paths import flatten_with_paths, show
+from optx._trees.leaves import Arrays, flatten_with_paths, map_leaves, show
 
 _AnyNumber = Annotated[Scheduled, Within("(-inf, inf)", schedules=True)]
 
 
-class identity(Memoryless):
+class identity(Transformation):
     """Passes the updates on unchanged.
 
     Examples:
@@ -43,13 +46,13 @@ class identity(Memoryless):
         [ 3. -2.]
     """
 
-    _traits = Trait.NONE
+    _takes_any_state = True
 
-    def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
-        return flow, state
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        return Node(leaves)
 
 
-class set_to_zero(Memoryless):
+class set_to_zero(Transformation):
     """Replaces the updates with zeros. As a group of `partition`, it freezes that group.
 
     Examples:
@@ -58,13 +61,14 @@ class set_to_zero(Memoryless):
         [1. 1.]
     """
 
-    _traits = Trait.RESCALES | Trait.ZEROES
+    _effect = Effect.ZEROES
+    _takes_any_state = True
 
-    def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
-        return flow.replace(updates=map_leaves(no_update, flow.updates)), state
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        def run(flow: Flow, state: None) -> tuple[Flow, None]:
+            return flow.with_updates(map_leaves(no_update, flow.updates)), state
 
-    def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
-        return {"freezes": params}
+        return Node(leaves, run, roles=lambda: {"freezes": leaves})
 
 
 def _differs_by_leaf(step_size: Any) -> bool:
@@ -108,7 +112,7 @@ def _is_positive(factors: Tree) -> bool:
     return not any(callable(x) or is_traced(x) or np.max(np.asarray(x)) <= 0 for x in leaves)
 
 
-class scale(Memoryless, Rule):
+class scale(Rule):
     """Multiplies the updates by `step_size`, which is negative for descent.
 
     Args:
@@ -130,11 +134,13 @@ class scale(Memoryless, Rule):
 
     only_rescales = True
     leaf_arguments: ClassVar = {"factor": _factor_for}
+    _takes_any_state = True
 
-    def _own_traits(self) -> Trait:
+    @functools.cached_property
+    def _effect(self) -> Effect:  # type: ignore[override]
         size = self.step_size
         factors = [size.default, size.rules] if isinstance(size, by_path) else size
-        return Trait.SELECTS | (Trait.SCALES if _is_positive(factors) else Trait.DESCENDS)
+        return Effect.RESIZES if _is_positive(factors) else Effect.CHOOSES
 
     def hyperparameters(self) -> dict[str, Any]:
         return {"factor" if _differs_by_leaf(self.step_size) else "step_size": self.step_size}
@@ -180,7 +186,28 @@ class scale_by_learning_rate(Rule):
         return (-h.learning_rate if h.flip_sign else h.learning_rate) * g
 
 
-class add_decayed_weights(Memoryless, Rule):
+class scale_by_schedule(Rule):
+    """Multiplies the updates by `step_size_fn(step)`, which is negative for descent.
+
+    For a rate that `metrics` reports and `set_learning_rate` sets, use `scale_by_learning_rate`.
+
+    Examples:
+        >>> tx, grads = optx.scale_by_schedule(lambda step: -1 / (step + 2)), jnp.ones(2)
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [-0.5 -0.5]
+    """
+
+    step_size_fn: Annotated[Schedule, check_schedule]
+
+    only_rescales = True
+    _effect = Effect.CHOOSES
+
+    @staticmethod
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
+        return h.step_size_fn * g
+
+
+class add_decayed_weights(Rule):
     """Adds `weight_decay * p` to the updates.
 
     Args:
@@ -197,14 +224,41 @@ class add_decayed_weights(Memoryless, Rule):
     mask: Mask = None
 
     _is_linear = True
+    _takes_any_state = True
 
-    def _own_traits(self) -> Trait:
+    @functools.cached_property
+    def _effect(self) -> Effect:  # type: ignore[override]
         decay = self.weight_decay
         if callable(decay):  # a negative one follows the rate
             with jax.ensure_compile_time_eval():
                 decay = decay(jnp.int32(1))
-        return Trait.SELECTS | Trait.DECAYS if _is_positive(decay) else Trait.SELECTS
+        return Effect.DECAYS if _is_positive(decay) else Effect.RESIZES
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return decayed(g, p, h.weight_decay, h.mask)
+
+
+class zero_nans(Rule):
+    """Replaces each NaN with zero. The slot `found_nan` says which leaves had one in this step.
+
+    An infinity passes, and the step goes ahead on the other elements. `skip_nonfinite` is safer: it
+    drops the whole step.
+
+    Examples:
+        >>> tx, grads = optx.zero_nans(), jnp.array([1.0, jnp.nan])
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> print(updates, state["zero_nans"].slots["found_nan"])
+        [1. 0.] True
+    """
+
+    only_rescales = True
+
+    @staticmethod
+    def slots(p: Array, h: Hyper) -> InitialSlots:
+        return {"found_nan": jnp.any(jnp.isnan(p) & False)}  # typed as `apply` will leave it
+
+    @staticmethod
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
+        slots.found_nan = jnp.any(jnp.isnan(g))
+        return jnp.where(jnp.isnan(g), 0, g)

@@ -1,4 +1,4 @@
-"""Clipping by element, by unit and by the global norm."""
+"""Clipping by element, by unit, by leaf and by the global norm."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, NamedTuple
@@ -7,24 +7,43 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import clamp, norm, safe_divide, times
+from optx._arrays.arithmetic import clamp, norm, rms, safe_divide
 from optx._arrays.backends.dispatch import reduce
 from optx._arrays.counters import at_step, counter, safe_increment
-from optx._arrays.dtypes import scalar_dtype
-from optx._arrays.sharding import cast_like, vary_like
+from optx._arrays.dtypes import scalar_dtype, standard_promotion
+from optx._arrays.norm import branchless_norm, norm_of
+from optx._arrays.sharding import cast_like, on_device, vary_like
 from optx._arrays.slots import Slots
 from optx._arrays.squares import Norm, far_from_one
-from optx._config.arguments import AxisName, Bound, NonNegative, Scheduled, Within
-from optx._core.flow import Extension, Flow
-from optx._core.order import Trait
+from optx._config.arguments import AxisName, Bound, NonNegative, Scheduled, Tree, Within
+from optx._core.checker import Effect
+from optx._core.flow import Flow
+from optx._core.link import Node
+from optx._core.plan import Plan
 from optx._core.records import record
-from optx._core.rule.hyper import Hyper
-from optx._core.rule.kernels import param_norm
-from optx._core.shards import check_axis_name, declared_by
-from optx._optax.manners import Memoryless
-from optx._rules.base import Rule
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
+from optx._core.rows import is_rows
+from optx._core.rule.hooks import Hyper
+from optx._core.rule.kernels import param_norm, trained_size
+from optx._core.rule.rule import Rule
+from optx._core.transformation import Transformation
+from optx._trees.leaves import Arrays, is_trainable
+
+
+def global_norm(updates: Tree) -> Array:
+    """The Euclidean norm of all floating and complex leaves together, in float32 or wider.
+
+    Examples:
+        >>> float(optx.global_norm({"w": jnp.array([300, 400], jnp.float16)}))
+        500.0
+    """
+    if any(map(is_rows, jax.tree.leaves(updates, is_rows))):
+        raise TypeError(
+            "global_norm cannot take a Rows, since only the table's length says which indices are "
+            "padding or name the same row. Use record_norms, and read the norm with metrics."
+        )
+    with standard_promotion():
+        leaves = filter(is_trainable, jax.tree.leaves(updates))
+        return norm_of([on_device(jnp.asarray(x)) for x in leaves]).value
 
 
 @record()
@@ -36,7 +55,7 @@ class ClipState(NamedTuple):
         return {"count": self.steps, "grad_norm": self.grad_norm}
 
 
-class clip_by_global_norm(Memoryless):
+class clip_by_global_norm(Transformation):
     """Scales all updates alike, so that their joint norm is at most `max_norm`.
 
     `metrics` reports the norm before clipping as `grad_norm`. See Pascanu et al. 2013,
@@ -59,27 +78,24 @@ class clip_by_global_norm(Memoryless):
     axis_name: AxisName = None
 
     _record = ClipState
-    _traits = Trait.RESCALES
+    _effect = Effect.RESIZES
+    _takes_any_state = True
 
-    @property
-    def _extensions(self) -> tuple[Extension, ...]:  # type: ignore[override]
-        return declared_by(self.axis_name)
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        plan.declare_axes(self.axis_name)
 
-    def _init(self, layout: Layout, params: Leaves) -> ClipState:
-        grad_norm = jnp.zeros((), scalar_dtype(params))
-        return ClipState(counter(), vary_like(grad_norm, params, self.axis_name))
+        def init(params: Arrays) -> ClipState:
+            grad_norm = jnp.zeros((), scalar_dtype(params.values()))
+            return ClipState(counter(), vary_like(grad_norm, params.values(), self.axis_name))
 
-    def _run(self, flow: Flow, state: ClipState) -> tuple[Flow, ClipState]:
-        check_axis_name(self._name, flow, self.axis_name)
-        flow, measured = flow.measured(self.axis_name)
-        limit = at_step(
-            f"{self._name}: max_norm", self.max_norm, state.steps, measured.rescale.dtype
-        )
-        factors = _factors(measured, limit)
-        return (
-            flow.scaled(lambda u: times(u, *factors)),
-            ClipState(safe_increment(state.steps), cast_like(measured.value, state.grad_norm)),
-        )
+        def run(flow: Flow, state: ClipState) -> tuple[Flow, ClipState]:
+            flow, size = flow.measured(self.axis_name)
+            label = f"{self._name}: max_norm"
+            limit = at_step(label, self.max_norm, state.steps, size.rescale.dtype)
+            new = ClipState(safe_increment(state.steps), cast_like(size.value, state.grad_norm))
+            return flow.times(*_factors(size, limit)), new
+
+        return Node(leaves, run, init, check=lambda state: plan.check_axis_name(self, leaves))
 
 
 @jax.jit
@@ -90,7 +106,7 @@ def _factors(measured: Norm, limit: Array | float) -> tuple[Array, Array]:
     return jnp.where(within, 1, measured.rescale), jnp.where(within, 1, shrink)
 
 
-class clip(Memoryless, Rule):
+class clip(Rule):
     """Limits each element, or each part of a complex one, to `[-max_delta, max_delta]`.
 
     Examples:
@@ -102,13 +118,14 @@ class clip(Memoryless, Rule):
     max_delta: Bound
 
     only_rescales = True
+    _takes_any_state = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         return clamp(g, h.max_delta)
 
 
-class adaptive_grad_clip(Memoryless, Rule):
+class adaptive_grad_clip(Rule):
     """Limits each unit's gradient relative to its weights (Brock et al. 2021, arXiv:2102.06171).
 
         g *= min(1, clipping * max(|p|, eps) / |g|)       norms taken unit by unit
@@ -130,7 +147,9 @@ class adaptive_grad_clip(Memoryless, Rule):
     axis: Any = None
 
     only_rescales = True
+    _takes_any_state = True
     _needs_whole_leaves = True
+    _reads_params = True
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
@@ -152,3 +171,26 @@ class adaptive_grad_clip(Memoryless, Rule):
         )
         # With the division last, the factor is computed once for each unit.
         return g * (jnp.where(within, 1, limit) / jnp.where(within, 1, size))
+
+
+class clip_by_block_rms(Rule):
+    """Scales each leaf down until its root mean square is at most `threshold`.
+
+    Examples:
+        >>> tx, grads = optx.clip_by_block_rms(1.0), jnp.array([1.0, 7.0])
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [0.2 1.4]
+    """
+
+    threshold: Bound
+
+    only_rescales = True
+    has_temporaries = True
+    _takes_any_state = True
+
+    @staticmethod
+    def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
+        norm = branchless_norm(g)  # of gradients whose squares overflow, too
+        size = norm._replace(scaled=rms(norm.scaled, trained_size(g, h))).value
+        within = size <= h.threshold
+        return g * safe_divide(jnp.where(within, 1, h.threshold), jnp.where(within, 1, size), 1)

@@ -18,11 +18,10 @@ from optx._config.arguments import (
     Rate,
     StateDtype,
 )
-from optx._core.rule.hooks import InitialSlots
-from optx._core.rule.hyper import Hyper
+from optx._core.rule.hooks import Hyper, InitialSlots
 from optx._core.rule.kernels import param_norm
+from optx._core.rule.rule import Rule
 from optx._rules.adam import adam_direction, adam_slots
-from optx._rules.base import Rule
 from optx._rules.sgd import with_momentum
 
 
@@ -55,6 +54,7 @@ class lamb(Rule):
     state_dtype: StateDtype = None
 
     has_temporaries = True
+    _reads_params = True
     slots = staticmethod(adam_slots)
 
     @staticmethod
@@ -99,6 +99,10 @@ class lars(Rule):
     state_dtype: StateDtype = None
 
     _needs_whole_leaves = True
+
+    @property
+    def _reads_params(self) -> bool:  # type: ignore[override]
+        return self.trust_ratio_mask is not False
 
     @property
     def has_temporaries(self) -> bool:  # type: ignore[override]

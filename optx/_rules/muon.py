@@ -7,7 +7,17 @@ from typing import Annotated, Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import clamp, decayed, is_zero, norm, safe_divide, sqrt, square
+from optx._arrays.arithmetic import (
+    clamp,
+    decayed,
+    divide_with_eps,
+    is_zero,
+    norm,
+    safe_divide,
+    selects_any,
+    sqrt,
+    square,
+)
 from optx._arrays.dtypes import largest
 from optx._arrays.sharding import full_like
 from optx._arrays.slots import Slots
@@ -28,13 +38,10 @@ from optx._config.arguments import (
     check_storage,
 )
 from optx._core.rule.arguments import PerLeaf
-from optx._core.rule.hooks import InitialSlots
-from optx._core.rule.hyper import Hyper
-from optx._matrix.hooks import Matrices
+from optx._core.rule.hooks import Hyper, InitialSlots, Matrices
+from optx._core.rule.rule import Rule
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
-from optx._rules.base import Rule
-from optx._rules.quotients import divide_with_eps
 from optx._rules.routes import (
     Route,
     Shape,
@@ -44,7 +51,7 @@ from optx._rules.routes import (
     with_equinox_routes,
 )
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
+from optx._trees.leaves import Arrays
 
 _AS_BEFORE = "To go on with a run that read it the other way, use MatrixAxes(inputs=0, outputs=1)."
 
@@ -148,7 +155,7 @@ class muon(Rule):
         if self.neuron_decay is not None and not self.normalize_neurons:
             raise ValueError("muon: neuron_decay has no effect without normalize_neurons=True.")
 
-    def _per_leaf(self, layout: Layout, leaves: Leaves) -> PerLeaf:
+    def _per_leaf(self, layout: Layout, leaves: Arrays) -> PerLeaf:
         values, name = super()._per_leaf(layout, leaves), "muon_weight_dimension_numbers"
         routes = with_equinox_routes(values[name], layout)
         if self.normalize_neurons and routes != values[name]:  # the state's shape depends on it
@@ -250,7 +257,7 @@ class muon(Rule):
     def describe_leaf(h: Hyper) -> list[str]:
         route = h.muon_weight_dimension_numbers
         if route.is_muon:
-            decays = bool(jnp.any(h.weight_decay_mask)) and not is_zero(h.weight_decay)
+            decays = selects_any(h.weight_decay_mask) and not is_zero(h.weight_decay)
             is_plain = route.name is not None and route.outputs == (1,) and len(route.shape) == 2
             reading = [] if is_plain else [f"reads {route.describe()} in"]
             return ["trains with Muon", *reading, *["decays"] * decays]

@@ -12,7 +12,7 @@ from jax import Array
 
 from optx._config.base import Config
 from optx._trees.layout import Layout
-from optx._trees.paths import Path
+from optx._trees.leaves import Path
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -141,21 +141,21 @@ def _from_start(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
 
 
-def with_equinox_routes(routes: list[Route | None], layout: Layout) -> list[Route | None]:
+def with_equinox_routes(routes: dict[int, Route], layout: Layout) -> dict[int, Route]:
     """`routes`, with the outputs first for the weights of Equinox's layers."""
     if "equinox" not in sys.modules:
         return routes
 
-    def corrected(route: Route | None, path: Path, holder: type) -> Route | None:
+    def corrected(route: Route, path: Path, holder: type) -> Route:
         layers = {cls.__name__ for cls in holder.__mro__ if cls.__module__.startswith("equinox.nn")}
-        if route is None or not layers or not route.is_muon or route.name is None:
+        if not layers or not route.is_muon or route.name is None:
             return route
         if not path[-1].startswith("weight") or layers & {"Embedding", "LayerNorm", "RMSNorm"}:
             return route
         first, rank = int(route.name == "stacked"), len(route.shape)
         return route._replace(inputs=tuple(range(first + 1, rank)), outputs=(first,))
 
-    return list(map(corrected, routes, layout.paths, layout.holders))
+    return {i: corrected(x, layout.paths[i], layout.holders[i]) for i, x in routes.items()}
 
 
 def is_like_torch(path: str, shapes: Mapping[str, Shape]) -> bool:

@@ -6,7 +6,14 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optx._arrays.arithmetic import decayed, safe_divide, sqrt, square, update_moment
+from optx._arrays.arithmetic import (
+    decayed,
+    divide_with_eps,
+    safe_divide,
+    sqrt,
+    square,
+    update_moment,
+)
 from optx._arrays.branching import branch
 from optx._arrays.slots import Slots
 from optx._config.arguments import (
@@ -20,11 +27,9 @@ from optx._config.arguments import (
     Size,
     StateDtype,
 )
-from optx._core.rule.hooks import InitialSlots
-from optx._core.rule.hyper import Hyper
+from optx._core.rule.hooks import Hyper, InitialSlots
+from optx._core.rule.rule import Rule
 from optx._rules.adam import first_moment, second_moment
-from optx._rules.base import Rule
-from optx._rules.quotients import divide_with_eps
 
 Axes: TypeAlias = tuple[int, int] | tuple[list[int], list[int]]
 

@@ -17,8 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.sharding import vary_like
-from optx._smooth.box import Box
-from optx._smooth.vectors import Vector, contract, each, either
+from optx._smooth.vectors import Box, Vector, contract, each, either
 
 _MOST_PIECES = 40  # the most pieces of the path that `_cauchy_step` visits
 

@@ -11,14 +11,11 @@ from optx._arrays.counters import at_step
 from optx._arrays.dtypes import scalar_dtype
 from optx._arrays.sharding import full_like
 from optx._config.arguments import Flag, LearningRate, Tree, Whole
-from optx._core.flow import Flow
-from optx._parts.frozen import unless_frozen
 from optx._smooth.bounded import Compact, Dense, Pairs, bounded_direction
-from optx._smooth.box import Box, bounds_by_leaf, check_bounds
-from optx._smooth.method import Memory, QuasiNewton, Secant, descent, gathered
-from optx._smooth.vectors import Vector, each, row_of
+from optx._smooth.method import Memory, QuasiNewton, Secant, descent
+from optx._smooth.vectors import Box, Vector, bounds_by_leaf, check_bounds, each, row_of
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, map_leaves, mask_leaves, present
+from optx._trees.leaves import Arrays, map_leaves
 
 
 class lbfgs(QuasiNewton):
@@ -49,28 +46,21 @@ class lbfgs(QuasiNewton):
     _: KW_ONLY
     bounds: Annotated[tuple[Tree, Tree], check_bounds] | None = None
 
-    def _empty(self, layout: Layout, params: Leaves) -> tuple[dict[str, Leaves], Array]:
-        if self.bounds is not None:
-            bounds_by_leaf(self.bounds, layout, params)
-
+    def _empty(self, params: Arrays) -> tuple[dict[str, Arrays], Array]:
         def stack(p: Array) -> Array:
             zeros = full_like(p, 0)
             return jax.vmap(lambda: zeros, axis_size=self.memory_size)()
 
         # The curvature is `s·y` for each pair, and then the latest `s·y / y·y`.
-        curvature = jnp.zeros(self.memory_size + 1, scalar_dtype(params))
+        curvature = jnp.zeros(self.memory_size + 1, scalar_dtype(params.values()))
         return {name: map_leaves(stack, params) for name in "sy"}, curvature
 
     def _first_trial(self, steps: Array) -> Any:
         rate = 1.0 if self.learning_rate is None else self.learning_rate
         return at_step("lbfgs: learning_rate", rate, steps, float)
 
-    def _box(self, flow: Flow) -> Box | None:
-        if self.bounds is None:
-            return None
-        params = mask_leaves(flow.params, present(flow.updates))
-        sides = bounds_by_leaf(self.bounds, flow.layout, params)
-        return Box(*(gathered(flow, unless_frozen(flow, x, params)) for x in sides))
+    def _bounds(self, layout: Layout, params: Arrays) -> list[Arrays] | None:
+        return None if self.bounds is None else bounds_by_leaf(self.bounds, layout, params)
 
     def _direction(self, memory: Memory, grad: Vector, room: Box | None) -> Vector:
         pairs = Pairs(memory.pairs["s"], memory.pairs["y"], memory.curvature[:-1], memory.age)

@@ -1,5 +1,10 @@
-"""What the methods share: a step takes a direction, searches along it, and learns from that."""
+"""What the smooth solvers share: a step takes a direction, searches along it, and learns from that.
 
+A subclass of `QuasiNewton` supplies the direction and the learning. The search evaluates the loss
+itself, through the caller's `value_fn=`, and the link lands the parameters at the point it finds.
+"""
+
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,18 +18,17 @@ from optx._arrays.counters import counter, safe_increment
 from optx._arrays.dtypes import cast
 from optx._arrays.sharding import automatically_sharded, cast_like, full_like, vary_like
 from optx._config.arguments import Tree
+from optx._core.checker import Effect, Trait
 from optx._core.flow import Flow
-from optx._core.link import Link
-from optx._core.order import Trait
+from optx._core.link import Node
+from optx._core.plan import Plan, Projection
 from optx._core.records import record
-from optx._parts.frozen import zero_frozen
-from optx._smooth.box import Box
-from optx._smooth.checks import ALONE, check_dtypes, checked_value, not_differentiable
+from optx._core.transformation import Transformation
+from optx._smooth.checks import check_alone, check_dtypes, check_value, not_differentiable
 from optx._smooth.search import Found, search
-from optx._smooth.vectors import Vector, each, either
+from optx._smooth.vectors import Box, Vector, each, either
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, combine, map_leaves, mask_leaves, present
-from optx._wrappers.project import Projection
+from optx._trees.leaves import Arrays, map_leaves, pick
 
 
 @record(trees=("grad",), slots="pairs")
@@ -62,15 +66,15 @@ class Secant(NamedTuple):
     is_usable: Array
 
 
-class QuasiNewton(Link):
-    """The abstract base of links that search along a direction."""
+class QuasiNewton(Transformation):
+    """The base of links that search along a direction."""
 
     _record = SearchState
-    _traits = Trait.MOVES | Trait.DESCENDS | Trait.ALL_ROWS
-    _extensions = (ALONE,)
+    _effect = Effect.CHOOSES
+    _traits = (Trait.MOVES,)
     _keywords = ("value", "value_fn")
 
-    def _empty(self, layout: Layout, params: Leaves) -> tuple[dict[str, Leaves], Array]:
+    def _empty(self, params: Arrays) -> tuple[dict[str, Arrays], Array]:
         """The pairs and the curvature before any step."""
         raise NotImplementedError
 
@@ -83,33 +87,65 @@ class QuasiNewton(Link):
     def _first_trial(self, steps: Array) -> Any:
         return 1.0
 
-    def _box(self, flow: Flow) -> Box | None:
+    def _bounds(self, layout: Layout, params: Arrays) -> list[Arrays] | None:
+        """The lower and the upper bound of each leaf, if the method has any."""
         return None
 
-    def _init(self, layout: Layout, params: Leaves) -> SearchState:
-        check_dtypes(self._name, layout, params)
-        pairs, curvature = self._empty(layout, params)
-        state = SearchState(
-            steps=counter(),
-            age=counter(),
-            evaluations=counter(),
-            failed=jnp.array(False),
-            value=jnp.array(jnp.inf, float),  # the loss may be wider than the parameters
-            grad=layout.build(map_leaves(lambda p: full_like(p, 0), params)),
-            pairs={name: layout.build(leaves) for name, leaves in pairs.items()},
-            curvature=curvature,
-        )
-        return vary_like(state, params, None)
+    def _check_size(self, state: SearchState, size: int) -> None:
+        """Refuses a state that cannot serve this many parameters."""
 
-    def _run(self, flow: Flow, state: SearchState) -> tuple[Flow, SearchState]:
-        flow.require_params(self._name)
-        check_dtypes(self._name, flow.layout, mask_leaves(flow.params, present(flow.updates)))
-        flow.stored(state.grad, self._name, present(flow.updates))
-        if not any(present(flow.updates)):
-            return flow, state
-        layout, box, given = flow.layout, self._box(flow), gathered(flow, flow.params)
-        value, grad = checked_value(self._name, flow), _gradient(flow)
-        pairs = {k: gathered(flow, layout.read(x, "state")) for k, x in state.pairs.items()}
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        plan.on_all_rows.add(self._name)
+        bounds, projections = self._bounds(plan.layout, leaves), []
+        if bounds is not None:  # they must hold even after the caller of `update` has rounded a sum
+            own = pick(leaves, plan.grads)
+            projections = [Projection(functools.partial(_clipped, bounds), own, own)]
+            plan.projections += projections
+
+        def init(params: Arrays) -> SearchState:
+            check_dtypes(self._name, plan.layout, params)
+            pairs, curvature = self._empty(params)
+            state = SearchState(
+                steps=counter(),
+                age=counter(),
+                evaluations=counter(),
+                failed=jnp.array(False),
+                value=jnp.array(jnp.inf, float),  # the loss may be wider than the parameters
+                grad=map_leaves(lambda p: full_like(p, 0), params),
+                pairs=pairs,
+                curvature=curvature,
+            )
+            return vary_like(state, params.values())
+
+        def check(state: SearchState) -> None:
+            moving = pick(leaves, plan.live)
+            check_alone(self, plan)
+            plan.require_params(self)
+            check_dtypes(self._name, plan.layout, moving)
+            plan.check_kept(self, state.grad, leaves)
+            if moving:
+                check_value(self, plan, moving)
+                self._check_size(state, sum(x.size for x in moving.values()))
+
+        def run(flow: Flow, state: SearchState) -> tuple[Flow, SearchState]:
+            if not flow.updates:
+                return flow, state
+            moving = pick(flow.params, flow.updates)
+            box = None if bounds is None else box_for(plan, bounds, moving)
+            targets, new = self._search(flow, state, moving, box)
+            kept = flow.revert_if_skipped((new.grad, new.pairs), (state.grad, state.pairs))
+            flow = flow.with_results(flow.results_at(targets, projections))
+            return flow, new._replace(grad=kept[0], pairs=kept[1])
+
+        return Node(leaves, run, init, check, roles=lambda: {"trains": leaves})
+
+    def _search(
+        self, flow: Flow, state: SearchState, moving: Arrays, box: Box | None
+    ) -> tuple[Arrays, SearchState]:
+        """Where the `moving` parameters go, and the state with what that step has shown."""
+        given, grad = Vector.of(moving, moving), Vector.of(_gradient(flow), moving)
+        value = not_differentiable(cast(jnp.asarray(flow.extra["value"]), jnp.result_type(float)))
+        pairs = {name: Vector.of(stack, moving) for name, stack in state.pairs.items()}
         memory = Memory(state.age, pairs, state.curvature)
 
         x, room = given, None
@@ -135,34 +171,27 @@ class QuasiNewton(Link):
         failed = may_search & ~has_moved & (each(abs, descent(grad, room)).sum() != 0)
         failed |= ~jnp.isfinite(found.value)
 
-        def written(tree: Tree, vector: Vector) -> Tree:
-            return layout.write(tree, scattered(flow, vector))
-
-        state = SearchState(
+        return new.at(moving), SearchState(
             steps=jnp.where(value == jnp.inf, state.steps, safe_increment(state.steps)),
             age=jnp.where(failed, 0, jnp.where(is_usable, safe_increment(memory.age), memory.age)),
             evaluations=state.evaluations + found.evaluations,
             failed=failed,
             value=cast(found.value, state.value.dtype),
-            grad=written(state.grad, found.grad),
-            pairs={k: written(state.pairs[k], stack) for k, stack in memory.pairs.items()},
+            grad=state.grad | found.grad.at(moving),
+            pairs={k: state.pairs[k] | stack.at(moving) for k, stack in memory.pairs.items()},
             curvature=memory.curvature,
         )
-        moved = flow.moved_to(scattered(flow, new))
-        return moved if box is None else moved.extended(_projection(flow, box)), state
-
-    def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
-        return {"trains": params}
 
 
-def gathered(flow: Flow, leaves: Leaves) -> Vector:
-    """Those of `leaves` whose parameters have a gradient."""
-    return Vector([x for x, grad in zip(leaves, flow.updates) if grad is not None])
+def box_for(plan: Plan, bounds: list[Arrays], params: Arrays) -> Box:
+    """The bounds of `params`. Both bounds of a frozen part are at its value."""
+    sides = (plan.unless_frozen(pick(side, params), params.__getitem__) for side in bounds)
+    return Box(*(Vector.of(side, params) for side in sides))
 
 
-def scattered(flow: Flow, vector: Vector) -> Leaves:
-    leaves = iter(vector.leaves)
-    return [None if grad is None else next(leaves) for grad in flow.updates]
+def _clipped(bounds: list[Arrays], params: Arrays) -> Arrays:
+    box = Box(*(Vector.of(side, params) for side in bounds))
+    return box.clip(Vector.of(params, params)).at(params)
 
 
 def descent(grad: Vector, room: Box | None) -> Vector:
@@ -171,25 +200,26 @@ def descent(grad: Vector, room: Box | None) -> Vector:
     return down if room is None else down.where(each(lambda x: x != 0, room.ahead(down)))
 
 
-def _gradient(flow: Flow) -> Vector:
+def _gradient(flow: Flow) -> Arrays:
     """In another library's chain, only `grad=` is sure to be the loss's own."""
-    given = flow.extra.get("grad")
-    leaves = flow.updates if given is None else flow.layout.read(given, "gradients in grad=")
-    leaves = zero_frozen(flow, combine(flow.updates, leaves))
-    return gathered(flow, map_leaves(cast_like, leaves, flow.params))
+    grads = flow.updates
+    if (given := flow.extra.get("grad")) is not None:
+        grads = grads | pick(flow.plan.layout.read(given, "gradients in grad="), grads)
+    return map_leaves(cast_like, flow.plan.unless_frozen(grads, lambda i: -0.0), flow.params)
 
 
 def _evaluator(flow: Flow) -> Callable[[Vector], tuple[Array, Vector]]:
-    value_fn, layout = flow.extra["value_fn"], flow.layout
+    """The loss and its gradient, as a function of the leaves that move."""
+    value_fn, plan, moving = flow.extra["value_fn"], flow.plan, list(flow.updates)
     named = list(inspect.signature(value_fn).parameters)[1:]
     keywords = {name: flow.extra[name] for name in named if name in flow.extra}
 
     def loss(x: Vector) -> Array:
-        return value_fn(layout.build(combine(layout.leaves, scattered(flow, x))), **keywords)
+        return value_fn(plan.layout.replace(x.at(moving)), **keywords)
 
     def evaluate(x: Vector) -> tuple[Array, Vector]:
         value, grad = jax.value_and_grad(loss)(x)
-        return value, gathered(flow, zero_frozen(flow, scattered(flow, grad)))
+        return value, Vector.of(plan.unless_frozen(grad.at(moving), lambda i: -0.0), moving)
 
     return evaluate
 
@@ -203,6 +233,7 @@ def _along(
     grad: Vector,
     first: Array,
 ) -> tuple[Vector, Found]:
+    """Searches along `direction` from `x`, and gives the point that it finds."""
     reach = None if box is None else box.seen_from(x).reach(direction)
 
     def point(step: Array) -> Vector:
@@ -228,13 +259,3 @@ def _along(
     limits = each(least_step, x, direction).min(), longest
     found = search(at, value, grad, grad @ direction, first, limits)
     return either(found.step > 0, point(found.step), x), found
-
-
-def _projection(flow: Flow, box: Box) -> Projection:
-    """Keeps the parameters within bounds even after the caller of `update` has rounded a sum."""
-
-    def clip(params: Tree) -> Tree:
-        x = gathered(flow, flow.layout.read(params, "parameters"))
-        return flow.layout.build(scattered(flow, box.clip(x)))
-
-    return Projection(clip, flow.layout, present(flow.updates), present(flow.updates))

@@ -1,4 +1,8 @@
-"""`minimize`: any transformation in one compiled loop, until the gradient vanishes."""
+"""`minimize`: any transformation in one compiled loop, until the gradient vanishes.
+
+It must not evaluate a loss outside its bounds, nor count a gradient that a bound holds back. The
+functions at the end ask a plan for those bounds and projections.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,20 +12,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.dtypes import cast, standard_promotion, wide_dtype
-from optx._arrays.host import on_device
-from optx._arrays.sharding import untracked, vary_like
+from optx._arrays.sharding import on_device, untracked, vary_like
 from optx._config.arguments import Scalar, Tree, Whole, Within
 from optx._core.chain import as_link
-from optx._core.link import Link
-from optx._core.order import Trait
+from optx._core.checker import Effect, Trait, leaves_meeting
+from optx._core.edge import is_equinox_setting, trainable
+from optx._core.flow import STEP, Flow
 from optx._core.records import records_with_paths
+from optx._core.transformation import Transformation
 from optx._smooth.checks import check_dtypes, not_differentiable
-from optx._smooth.feasible import differentiated, projected_gradient, within_bounds, without_frozen
-from optx._smooth.method import QuasiNewton, SearchState
+from optx._smooth.method import QuasiNewton, SearchState, box_for, descent
 from optx._smooth.vectors import Vector, each
 from optx._stored import stored
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, combine, is_array, map_leaves, mask_leaves, present
+from optx._trees.leaves import Arrays, is_array, map_leaves, pick
 
 _PATIENCE = 10  # searches in a row that lower neither the loss nor its gradient
 
@@ -78,35 +82,31 @@ def minimize(
         Whole(0)("minimize: max_steps", max_steps),
         Within("[0, inf)")("minimize: tolerance", tolerance),
     )
-    if link._sequential.having(Trait.UNSCALES):
+    if link._chain.having(Trait.UNSCALES):
         raise ValueError("minimize works in float32 or float64, so take loss_scale out.")
-    layout, (others, structure) = Layout(params), jax.tree.flatten(args)
-    moving = link._unfrozen(layout, differentiated(layout))
-    if not any(present(moving)):
+    layout, data = Layout(params), Layout(args)
+    moving = link._plan(layout, differentiated(layout)).root.leaves
+    if not moving:
         raise ValueError("minimize has no floating parameter to move. For 1, write 1.0.")
     check_dtypes("minimize", layout, moving)
 
     # Arrays are arguments, so that the program holds no copy of the data.
-    def solve(arrays: Leaves, data: Leaves) -> Minimum:
-        given = jax.tree.unflatten(structure, combine(others, data))
-        whole = Layout(layout.build(combine(layout.leaves, arrays)))
-        return _Problem(lambda p: loss(p, *given), link, whole, present(moving)).solve(
-            arrays + data, *limits
-        )
+    def solve(arrays: Arrays, data_arrays: Arrays) -> Minimum:
+        given, start = data.replace(data_arrays), Layout(layout.replace(arrays))
+        problem = _Problem(lambda p: loss(p, *given), link, start, list(moving))
+        return problem.solve([*arrays.values(), *data_arrays.values()], *limits)
 
-    result = jax.jit(solve)(combine(_arrays(layout.leaves), moving), _arrays(others))
-    return result._replace(params=layout.build(combine(layout.leaves, result.params)))
-
-
-def _arrays(leaves: Leaves) -> Leaves:
-    return mask_leaves(leaves, map(is_array, leaves))
+    result = jax.jit(solve)(layout.select(is_array) | moving, data.select(is_array))
+    return result._replace(params=layout.replace(result.params))
 
 
 class _Run(NamedTuple):
-    x: Leaves
+    """What the loop carries from step to step."""
+
+    x: Arrays
     state: Tree
     value: Array
-    grads: Leaves
+    grads: Arrays
     size: Array  # of the projected gradient
     least: Array  # size so far
     idle: Array  # searches since the last progress
@@ -115,13 +115,15 @@ class _Run(NamedTuple):
 
 
 class _Problem:
+    """A loss and a transformation, with the positions of the leaves that move."""
+
     def __init__(
-        self, loss: Callable[[Tree], Array], tx: Link, layout: Layout, moving: list[bool]
+        self, loss: Callable[[Tree], Array], tx: Transformation, layout: Layout, moving: list[int]
     ) -> None:
         self._loss, self._tx, self._layout, self._moving = loss, tx, layout, moving
-        self._searches = any(isinstance(x, QuasiNewton) for x in tx._sequential.all)
+        self._searches = bool(tx._chain.find(QuasiNewton))
 
-    def solve(self, given: Leaves, max_steps: Scalar, tolerance: Scalar) -> Minimum:
+    def solve(self, given: list[Array], max_steps: Scalar, tolerance: Scalar) -> Minimum:
         self._check_alone()
         state = self._tx.init(self._layout.tree)
         x = self._leaves(within_bounds(self._tx, self._layout.tree, state, projects=True))
@@ -142,9 +144,7 @@ class _Problem:
             has_time = (run.steps < max_steps) & (run.idle < _PATIENCE)
             return (run.evaluations == 0) | is_finite & has_time & (run.size > tolerance)
 
-        run = lax.while_loop(
-            goes_on, lambda run: step(run, goes_on(run)), vary_like(run, given, None)
-        )
+        run = lax.while_loop(goes_on, lambda run: step(run, goes_on(run)), vary_like(run, given))
         converged = jnp.isfinite(run.value) & (run.size <= tolerance)
         return Minimum(run.x, run.state, run.value, run.steps, run.evaluations, converged)
 
@@ -159,11 +159,11 @@ class _Problem:
                     "communicates. Shard the data under jit, or use make_step with axis_name."
                 )
 
-    def _moved(self, run: _Run, is_running: Array) -> tuple[Leaves, Tree]:
+    def _moved(self, run: _Run, is_running: Array) -> tuple[Arrays, Tree]:
         # Under `vmap`, a problem that is done still comes here. With no loss, it does not search.
         extra = {"value": jnp.where(is_running, run.value, jnp.nan), "value_fn": self._value}
         grads = self._layout.build(run.grads)
-        if "*" in self._tx._sequential.keywords:
+        if "*" in self._tx._chain.keywords:
             extra["grad"] = grads
         params, state = self._tx.step(grads, self._params(run.x), run.state, **extra)
         return self._leaves(params), state
@@ -190,11 +190,10 @@ class _Problem:
         least, count = jnp.minimum(size, run.least), jnp.maximum(new.evaluations, 1)
         return _Run(x, state, value, grads, size, least, idle, steps, count)
 
-    def _size(self, x: Leaves, grads: Leaves, state: Tree) -> Array:
+    def _size(self, x: Arrays, grads: Arrays, state: Tree) -> Array:
         """The largest element of the projected gradient."""
         with standard_promotion():
-            flow = without_frozen(self._tx, self._layout.build(grads), self._params(x), state)
-            projected = _vector(projected_gradient(self._tx, flow))
+            projected = _vector(projected_gradient(self._tx, Layout(self._params(x)), grads, state))
             size = each(lambda g: jnp.where(jnp.isnan(g), jnp.inf, abs(g)), projected).max()
         return cast(size, jnp.result_type(float))
 
@@ -205,20 +204,63 @@ class _Problem:
             raise TypeError(f"minimize: loss must return a real scalar, got {got}.")
         return cast(value, wide_dtype(value))
 
-    def _evaluate(self, x: Leaves) -> tuple[Array, Leaves]:
+    def _evaluate(self, x: Arrays) -> tuple[Array, Arrays]:
         return jax.value_and_grad(lambda x: self._value(self._params(x)))(x)
 
-    def _params(self, x: Leaves) -> Tree:
-        return self._layout.build(combine(self._layout.leaves, x))
+    def _params(self, x: Arrays) -> Tree:
+        return self._layout.replace(x)
 
-    def _leaves(self, tree: Tree) -> Leaves:
-        leaves = mask_leaves(self._layout.read(tree, "parameters"), self._moving)
+    def _leaves(self, tree: Tree) -> Arrays:
+        leaves = pick(self._layout.read(tree, "parameters"), self._moving)
         return map_leaves(lambda x: cast(x, x.dtype), leaves)
 
 
-def _vector(leaves: Leaves) -> Vector:
-    return Vector([x for x in leaves if x is not None])
+def _vector(leaves: Arrays) -> Vector:
+    return Vector.of(leaves, leaves)
 
 
 def _search_in(state: Tree) -> SearchState:
     return next(x for _, x in records_with_paths(state) if isinstance(x, SearchState))
+
+
+def differentiated(layout: Layout) -> Arrays:
+    return {i: x for i, x in trainable(layout).items() if not is_equinox_setting(layout, i)}
+
+
+def within_bounds(tx: Transformation, params: Tree, state: Tree, *, projects: bool = False) -> Tree:
+    """Where the loss may first be evaluated. With `projects`, `project` counts as a bound."""
+    is_bounded = any(link._fields().get("bounds") for link in tx._chain.find(QuasiNewton))
+    if not is_bounded and not (projects and tx._chain.having(Trait.PROJECTS)):
+        return params
+    layout = Layout(params)
+    with standard_promotion():
+        flow = _flow(tx, layout, differentiated(layout), state)
+        point = pick(flow.params, flow.plan.live)
+        return layout.replace(flow.projected(point, flow.plan.projections))
+
+
+def projected_gradient(tx: Transformation, layout: Layout, grads: Arrays, state: Tree) -> Arrays:
+    """The gradient at the parameters in `layout`, less what is frozen or held back."""
+    flow = _flow(tx, layout, grads, state)
+    plan, x = flow.plan, flow.params
+    zeroed = pick(plan.live, leaves_meeting(plan.route, {Effect.ZEROES}))
+    grads = plan.unless_frozen(plan.live | map_leaves(jnp.zeros_like, zeroed), lambda i: 0)
+    for place in (place for place in plan.links if isinstance(place.link, QuasiNewton)):
+        own = pick(place.leaves, grads)
+        if (bounds := place.link._bounds(layout, own)) is not None:
+            room = box_for(plan, bounds, own).seen_from(Vector.of(x, own))
+            return grads | (descent(Vector.of(grads, own), room) * -1).at(own)
+    if not plan.projections:
+        return grads
+
+    def projected(grad: Array, x: Array, free: Array, allowed: Array) -> Array:
+        # `x - free` would round a small gradient to zero.
+        return jnp.where((allowed == free) | ~jnp.isfinite(grad), grad, x - allowed)
+
+    free = map_leaves(jnp.subtract, x, grads)
+    return map_leaves(projected, grads, x, free, flow.projected(free, plan.projections))
+
+
+def _flow(tx: Transformation, layout: Layout, grads: Arrays, state: Tree) -> Flow:
+    params = differentiated(layout)
+    return Flow(tx._plan(layout, params, state, grads=grads).plan, STEP, params, {}, {}, {})

@@ -7,12 +7,10 @@ from jax import Array
 
 from optx._arrays.dtypes import scalar_dtype
 from optx._config.arguments import Size
-from optx._core.flow import REINITIALISE
-from optx._smooth.box import Box
-from optx._smooth.method import Memory, QuasiNewton, Secant
-from optx._smooth.vectors import Vector, contract, either
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
+from optx._core.plan import REINITIALISE
+from optx._smooth.method import Memory, QuasiNewton, SearchState, Secant
+from optx._smooth.vectors import Box, Vector, contract, either
+from optx._trees.leaves import Arrays
 
 
 class ssbroyden(QuasiNewton):
@@ -38,8 +36,8 @@ class ssbroyden(QuasiNewton):
     _: KW_ONLY
     max_size: Size = 20_000
 
-    def _empty(self, layout: Layout, params: Leaves) -> tuple[dict[str, Leaves], Array]:
-        size, dtype = sum(x.size for x in params if x is not None), scalar_dtype(params)
+    def _empty(self, params: Arrays) -> tuple[dict[str, Arrays], Array]:
+        size, dtype = sum(x.size for x in params.values()), scalar_dtype(params.values())
         if size > self.max_size:
             raise ValueError(
                 f"ssbroyden: {size:,} parameters are more than max_size={self.max_size:,}. Its "
@@ -47,6 +45,10 @@ class ssbroyden(QuasiNewton):
                 "max_size."
             )
         return {}, jnp.zeros((size, size), dtype)
+
+    def _check_size(self, state: SearchState, size: int) -> None:
+        if len(state.curvature) < size:
+            raise ValueError(f"The state of ssbroyden is for fewer parameters. {REINITIALISE}")
 
     def _direction(self, memory: Memory, grad: Vector, room: Box | None) -> Vector:
         newton = grad.like(contract(memory.curvature, _padded(grad, memory), 1)[: grad.size])
@@ -75,9 +77,7 @@ class ssbroyden(QuasiNewton):
 
 def _padded(v: Vector, memory: Memory) -> Array:
     """`init` also made room for leaves that turn out to have no gradient."""
-    if (spare := len(memory.curvature) - v.size) < 0:
-        raise ValueError(f"The state of ssbroyden is for fewer parameters. {REINITIALISE}")
-    return jnp.pad(v.flat(), (0, spare))
+    return jnp.pad(v.flat(), (0, len(memory.curvature) - v.size))
 
 
 def _scalings(h: Array, b: Array, size: int) -> tuple[Array, Array]:

@@ -1,1 +1,1 @@
-"""Pytrees. Outside this package, code works on flat lists of leaves."""
+"""Pytrees. Outside this package, code works on dicts from a leaf's position to its array."""

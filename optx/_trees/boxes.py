@@ -26,7 +26,7 @@ def is_box(node: object) -> bool:
     return _is_a(node, *_VARIABLE) or _is_a(node, *_AXIS_METADATA)
 
 
-def opened(leaves: list[Tree]) -> list[Tree]:
+def unbox_leaves(leaves: list[Tree]) -> list[Tree]:
     """`leaves` with the array in place of each box that JAX takes for a leaf: `hijax=True`."""
     variable = getattr(sys.modules.get(_VARIABLE[0]), _VARIABLE[1], ())
     values = (x.get_value() if isinstance(x, variable) else x for x in leaves)
@@ -38,7 +38,7 @@ def unboxed(tree: Tree) -> Tree:
 
     def unbox(node: Tree) -> Tree:
         inside = jax.tree.leaves(node, lambda x: x is None)
-        return opened(inside)[0] if len(inside) == 1 else node
+        return unbox_leaves(inside)[0] if len(inside) == 1 else node
 
     return jax.tree.map(unbox, tree, is_leaf=is_box)
 

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from optx._config.arguments import Tree
 from optx._config.base import Config, by_value, unshared
 from optx._trees.layout import Layout
-from optx._trees.leaves import mask_leaves, present
-from optx._trees.paths import nearest
+from optx._trees.leaves import nearest
 
 
 def _check_rules(label: str, value: object) -> dict[str, object]:
@@ -73,7 +72,7 @@ class by_path(Config):
                 self._check_not_overruled(pattern, [winners[path] for path in matches])
             winners = dict.fromkeys(matches, pattern) | winners
         values = [self.rules[winners[path]] if path in winners else self.default for path in paths]
-        return layout.build(mask_leaves(values, present(layout.leaves)))
+        return layout.build({i: values[i] for i in layout.select(lambda leaf: leaf is not None)})
 
     def _check_not_overruled(self, pattern: str, winners: list[str]) -> None:
         for winner in dict.fromkeys(winners):

@@ -1,20 +1,28 @@
-"""Matching gradients, states and masks to the parameters' structure."""
+"""From the user's trees to dicts of leaves, and back.
+
+Gradients, states and masks are all matched to the structure of the parameters. Where a structure
+differs, the match goes by path, and an error names the path that does not fit.
+"""
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from optx._config.arguments import Tree, check_broadcasts, is_traced
-from optx._trees.boxes import opened
-from optx._trees.leaves import Leaves, combine, is_array, is_masked_node, is_sparse, is_trainable
-from optx._trees.paths import (
+from optx._trees.boxes import unbox_leaves
+from optx._trees.leaves import (
+    Arrays,
     Path,
     flatten_with_paths,
+    is_array,
+    is_masked_node,
     is_none,
+    is_sparse,
+    is_trainable,
     keyless_nodes,
     nearest,
     prefixes,
@@ -31,7 +39,7 @@ class Layout:
     def __init__(self, tree: Tree, noun: str = "parameters") -> None:
         self._structure: Any  # mypy cannot resolve JAX's PyTreeDef
         leaves, self._structure = jax.tree.flatten(tree, is_none)
-        self.leaves: Leaves = opened(leaves)
+        self.leaves: list[Any] = unbox_leaves(leaves)  # None included
         self.tree = tree
         self.noun = noun
 
@@ -56,60 +64,64 @@ class Layout:
         leaves = jax.tree.leaves_with_path(self.tree, visit, is_leaf_takes_path=True)
         return [nodes[keys[:-1]] for keys, _ in leaves]
 
-    def build(self, leaves: Iterable[object]) -> Tree:
-        return jax.tree.unflatten(self._structure, leaves)
+    def show(self, i: int) -> str:
+        """A leaf's path, as an error quotes it."""
+        return show(self.paths[i])
 
-    def read(self, tree: Tree, noun: str) -> Leaves:
-        """The leaves of `tree` in our order. On either side, None may stand for a subtree."""
+    def select(self, wanted: Callable[[Any], bool]) -> Arrays:
+        """Our own leaves of some kind."""
+        return {i: leaf for i, leaf in enumerate(self.leaves) if wanted(leaf)}
+
+    def build(self, leaves: Mapping[int, Any]) -> Tree:
+        """A tree like ours that holds `leaves`, and None everywhere else."""
+        return jax.tree.unflatten(self._structure, map(leaves.get, range(len(self.leaves))))
+
+    def replace(self, leaves: Mapping[int, Any]) -> Tree:
+        """Our own tree, with some of its leaves replaced."""
+        return self.build(dict(enumerate(self.leaves)) | dict(leaves))
+
+    def read(self, tree: Tree, noun: str) -> Arrays:
+        """The leaves of `tree` by their positions in ours. None may stand for a whole subtree."""
         leaves, structure = jax.tree.flatten(tree, is_none)
-        if self._structure == structure:
-            return opened(leaves)
-        theirs, ours = _by_path(tree), _by_path(self.tree)
-        missing, extra = _unmatched(ours, theirs), _unmatched(theirs, ours)
-        if missing or extra:
-            from optx._optax.hints import for_params
-
-            _check_dense(tree, noun, ours)
-            _check_dense(self.tree, self.noun, theirs)
-            sides = ((missing, self.noun, noun), (extra, noun, self.noun))
-            faults = [f"{show(p[0])} is in the {a} but not in the {b}" for p, a, b in sides if p]
-            raise ValueError(
-                f"The {noun} and the {self.noun} must have the same structure: "
-                f"{', and '.join(faults)}.{for_params(self.tree)}"
-            )
-        self._check_keyless_nodes(tree, f"The {noun}")
-        return opened([theirs.get(path) for path in self.paths])
-
-    def write(self, tree: Tree, leaves: Leaves) -> Tree:
-        """`tree`, keeping its own structure, with every leaf given in `leaves` replaced."""
-        old, structure = jax.tree.flatten(tree, is_none)
         if self._structure != structure:
-            by_path = dict(zip(self.paths, leaves))
-            leaves = [by_path.get(path) for path, _ in flatten_with_paths(tree)]
-        return jax.tree.unflatten(structure, combine(old, leaves))
+            leaves = self._matched_by_path(tree, noun)
+        return {i: leaf for i, leaf in enumerate(unbox_leaves(leaves)) if leaf is not None}
 
-    def spread(self, spec: Tree, label: str, wanted: Leaves) -> Leaves:
+    def write(self, tree: Tree, leaves: Arrays) -> Tree:
+        """`tree` with some leaves replaced. It keeps its own structure, boxes included."""
+        old, structure = jax.tree.flatten(tree, is_none)
+        if self._structure == structure:
+            return jax.tree.unflatten(structure, (leaves.get(i, x) for i, x in enumerate(old)))
+        by_path = {self.paths[i]: leaf for i, leaf in leaves.items()}
+        new = (by_path.get(path, x) for path, x in flatten_with_paths(tree))
+        return jax.tree.unflatten(structure, new)
+
+    def given_to(self, function: Callable[[Tree], Tree]) -> Tree:
+        """What a user's mask or labelling gives for our tree, of which it sees only the numbers."""
+        return function(self.build(self.select(lambda x: is_array(x) or is_trainable(x))))
+
+    def spread(self, spec: Tree, label: str, wanted: Collection[int]) -> Arrays:
         """A value for each wanted leaf, from a prefix tree or a function that returns one."""
         if not self.leaves:
-            return []
+            return {}
         # An Equinox module used as a mask is callable too, but it is not a leaf.
         if callable(spec) and jax.tree_util.all_leaves([spec]):
-            spec = spec(
-                self.build(x if is_array(x) or is_trainable(x) else None for x in self.leaves)
-            )
+            spec = self.given_to(spec)
         self._check_keyless_nodes(spec, label)
         _check_distinct(self.paths)
         given = dict(self._entries(spec, ()))
-        values, used = [], set()
-        for path, leaf in zip(self.paths, wanted):
+        values, used = {}, set()
+        for i, path in enumerate(self.paths):
             prefix = next((prefix for prefix in prefixes(path) if prefix in given), None)
-            if prefix is None and leaf is not None:
+            used.add(prefix)
+            if i not in wanted:
+                continue
+            if prefix is None:
                 raise ValueError(
                     f"{label} has no entry for {show(path)} (nearest: "
                     f"{nearest('/'.join(path), given)}). Give it the structure of the parameters."
                 )
-            used.add(prefix)
-            values.append(None if leaf is None or prefix is None else given[prefix])
+            values[i] = given[prefix]
         unused = {path: value for path, value in given.items() if path not in used}
         if stray := unused and self._strays(unused):
             raise ValueError(
@@ -118,29 +130,53 @@ class Layout:
             )
         return values
 
-    def mask(self, spec: Tree, label: str, wanted: Leaves, *, arrays: bool = False) -> Leaves:
+    def mask(self, spec: Tree, label: str, wanted: Arrays, *, arrays: bool = False) -> Arrays:
         """Like `spread`, for booleans. No mask at all selects everything.
 
         With `arrays`, an array of booleans may select part of a leaf, and is returned as it is.
         """
         if spec is None:
-            return [leaf is not None for leaf in wanted]
+            return dict.fromkeys(wanted, True)
         values = self.spread(spec, label, wanted)
-        for index, value in enumerate(values):
+        for i, value in values.items():
             if arrays and is_array(value) and value.shape and value.dtype == bool:
                 try:
-                    check_broadcasts(value, np.shape(wanted[index]))
+                    check_broadcasts(value, np.shape(wanted[i]))
                 except ValueError as error:
-                    raise ValueError(f"{label} at {show(self.paths[index])} {error}") from None
+                    raise ValueError(f"{label} at {self.show(i)} {error}") from None
             elif is_traced(value) or np.shape(value) != () or value not in (None, False, True):
+                also = "or an array of booleans that broadcasts to it, " if arrays else ""
                 raise TypeError(
-                    f"{label} must hold one concrete True or False for each leaf, "
-                    f"{'or an array of booleans that broadcasts to it, ' * arrays}"
-                    f"got {value!r} at {show(self.paths[index])}."
+                    f"{label} must hold one concrete True or False for each leaf, {also}"
+                    f"got {value!r} at {self.show(i)}."
                 )
             else:
-                values[index] = bool(value)
+                values[i] = bool(value)
         return values
+
+    def masked(self, spec: Tree, label: str, leaves: Arrays) -> Arrays:
+        """Those of `leaves` that a mask selects."""
+        return {i: leaves[i] for i, chosen in self.mask(spec, label, leaves).items() if chosen}
+
+    def _matched_by_path(self, tree: Tree, noun: str) -> list[Any]:
+        theirs, ours = _by_path(tree), _by_path(self.tree)
+        missing, extra = _unmatched(ours, theirs), _unmatched(theirs, ours)
+        if missing or extra:
+            _check_dense(tree, noun, ours)
+            _check_dense(self.tree, self.noun, theirs)
+            sides = ((missing, self.noun, noun), (extra, noun, self.noun))
+            faults = [f"{show(p[0])} is in the {a} but not in the {b}" for p, a, b in sides if p]
+            hint = ""
+            if type(self.tree).__name__ == "LookaheadParams":
+                hint = (
+                    " Optax's lookahead needs optax.chain. optx.lookahead takes plain parameters."
+                )
+            raise ValueError(
+                f"The {noun} and the {self.noun} must have the same structure: "
+                f"{', and '.join(faults)}.{hint}"
+            )
+        self._check_keyless_nodes(tree, f"The {noun}")
+        return [theirs.get(path) for path in self.paths]
 
     def _strays(self, entries: dict[Path, object]) -> list[Path]:
         """The entries that name no part of our tree, not even one that has been emptied."""

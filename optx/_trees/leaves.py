@@ -1,15 +1,23 @@
-"""Flat lists of leaves, and what counts as an array."""
+"""Leaves: what counts as an array, the dicts of them that optx works on, and their paths.
 
+A leaf is known by its position in the user's flattened tree. An `Arrays` maps positions to arrays,
+in order, and simply leaves out any leaf that takes no part. Paths are for matching trees of another
+structure, and for errors.
+"""
+
+import difflib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-# One entry for each leaf of the user's tree, with None where there is nothing to work on.
-Leaves: TypeAlias = list[Any]
+from optx._config.arguments import Tree
+from optx._trees.boxes import is_box
+
+Arrays: TypeAlias = dict[int, Any]
 
 _ARRAY_TYPES = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
 
@@ -34,23 +42,78 @@ def is_sparse(node: object) -> bool:
     return isinstance(node, getattr(sys.modules.get("jax.experimental.sparse"), "JAXSparse", ()))
 
 
-def combine(base: Sequence[object], top: Sequence[object]) -> Leaves:
-    """`top`, with `base` filling its gaps."""
-    return [old if new is None else new for old, new in zip(base, top)]
+def pick(arrays: Mapping[int, Any], leaves: Iterable[int]) -> Arrays:
+    """Those of `arrays` that are among `leaves`."""
+    return {i: arrays[i] for i in sorted(leaves) if i in arrays}
 
 
-def mask_leaves(leaves: Sequence[object], keep: Iterable[bool]) -> Leaves:
-    return [leaf if kept else None for leaf, kept in zip(leaves, keep)]
+def without(arrays: Mapping[int, Any], leaves: Container[int]) -> Arrays:
+    """Those of `arrays` that are not among `leaves`."""
+    return {i: x for i, x in arrays.items() if i not in leaves}
 
 
-def present(leaves: Sequence[object]) -> list[bool]:
-    return [leaf is not None for leaf in leaves]
+def map_leaves(function: Callable[..., Any], first: Arrays, *others: Mapping[int, Any]) -> Arrays:
+    """Maps over the leaves that are in every one of the dicts."""
+    shared: Iterable[int] = first
+    for other in others:
+        shared = [i for i in shared if i in other]
+    return {i: function(first[i], *[other[i] for other in others]) for i in shared}
 
 
-def map_leaves(function: Callable[..., object], *columns: Sequence[object]) -> Leaves:
-    """Maps over leaves, giving None wherever an argument is None."""
-    return [None if any(leaf is None for leaf in row) else function(*row) for row in zip(*columns)]
+Path: TypeAlias = tuple[str, ...]
 
 
-def unzip(pairs: Leaves) -> tuple[Leaves, Leaves]:
-    return map_leaves(lambda pair: pair[0], pairs), map_leaves(lambda pair: pair[1], pairs)
+def is_none(node: object) -> bool:
+    return node is None
+
+
+def _path(keys: Iterable[object]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def flatten_with_paths(
+    tree: Tree, is_leaf: Callable[[object], bool] = is_none
+) -> list[tuple[Path, Tree]]:
+    """Each leaf, None included, with its path."""
+    found = []
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or is_box(x)):
+        if is_box(node):
+            inside = jax.tree.leaves_with_path(node, is_leaf)
+            found += [(_path((*keys, *inner[1:])), leaf) for inner, leaf in inside]
+        else:
+            found.append((_path(keys), node))
+    return found
+
+
+def map_paired(function: Callable[..., object], new: Tree, *olds: Tree) -> Tree:
+    """Maps over the leaves of `new`, each with what the `olds` have in its place, or None."""
+    befores = [dict(jax.tree.leaves_with_path(old)) for old in olds]
+    return jax.tree.map_with_path(lambda keys, x: function(x, *(b.get(keys) for b in befores)), new)
+
+
+def keyless_nodes(tree: Tree) -> dict[Path, tuple[type, object]]:
+    """The type and auxiliary data of each node whose children have only positions for names."""
+    nodes, keyless = {}, set()
+
+    def visit(keys: jax.tree_util.KeyPath, node: Tree) -> bool:
+        nodes[keys] = node
+        if keys and isinstance(keys[-1], jax.tree_util.FlattenedIndexKey):
+            keyless.add(keys[:-1])
+        return is_box(node)
+
+    jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
+    structures: dict[Path, Any] = {_path(keys): jax.tree.structure(nodes[keys]) for keys in keyless}
+    return {path: structure.node_data() for path, structure in structures.items()}
+
+
+def prefixes(path: Path) -> list[Path]:
+    return [path[:length] for length in range(len(path) + 1)]
+
+
+def show(path: Path) -> str:
+    return repr("/".join(path)) if path else "the root"
+
+
+def nearest(text: str, paths: Iterable[Path]) -> str:
+    close = difflib.get_close_matches(text, ["/".join(path) for path in paths], n=3, cutoff=0)
+    return ", ".join(map(repr, close)) or "none"

@@ -1,1 +1,1 @@
-"""Links that act on the whole tree, or around other links."""
+"""Links that act on the whole tree, or around other links. Each is in one file with its record."""

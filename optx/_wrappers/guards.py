@@ -1,34 +1,120 @@
-"""Skipping steps whose gradients are not finite, with or without loss scaling."""
+"""Guards: links that skip a step, such as one whose gradients are not finite.
 
-from collections.abc import Callable
+A guard measures the gradients, and decides whether the step passes. It then runs its links in
+either case, through `skip_unless`: on a skipped step they get zero gradients, and their state and
+the parameters stay bit for bit what they were. `Guard._bind` is all of that. A subclass only says
+how it decides.
+"""
+
+from collections.abc import Collection
 from dataclasses import KW_ONLY
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import times
 from optx._arrays.counters import counter, safe_increment
 from optx._arrays.sharding import cast_like, sum_over_shards, vary_like
 from optx._config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
 from optx._core.chain import Inner, Wrapper
-from optx._core.flow import Extension, Flow
-from optx._core.order import Trait
+from optx._core.checker import Effect, Trait
+from optx._core.flow import Flow
+from optx._core.link import Node
+from optx._core.plan import Plan
 from optx._core.records import Record, State, record
-from optx._core.shards import check_axis_name, declared_by
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
-from optx._wrappers.accumulate import is_valid_weight
-from optx._wrappers.skipping import (
-    Call,
-    call_of,
-    skip_unless,
-    with_call,
-    zeroed_unless,
-)
+from optx._core.skipping import skip_unless, zeroed_unless
+from optx._trees.leaves import Arrays
+from optx._wrappers.accumulate import accumulate, is_valid_weight
 
 _Scale = Annotated[Scalar, Within("[1e-30, 1e30]")]
+
+
+class Guard(Wrapper):
+    """The base of links that skip steps. Each has an `axis_name`, and counts its skips."""
+
+    _traits: ClassVar[Collection[Trait]] = (Trait.SKIPS, Trait.GUARDS)
+
+    def _first_record(self, params: Arrays, inner: State) -> Record:
+        raise NotImplementedError
+
+    def _judge(self, flow: Flow, state: Record, is_valid: Array) -> tuple[Flow, Array, Record]:
+        """The flow for the links, whether the step passes, and the guard's own new fields.
+
+        `is_valid` says whether the call's keywords make sense.
+        """
+        raise NotImplementedError
+
+    def _check(self, plan: Plan, state: Record) -> None:
+        """Refuses a record or a call that this kind of guard cannot work with."""
+
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        axis_name, windows = self._fields()["axis_name"], self._inside.find(accumulate)
+        plan.declare_axes(axis_name)
+        plan.meet(self, leaves, Effect.READS)
+        inner = self._inside.bind(plan, leaves)
+        final = plan.final_from_here(inner.leaves)
+
+        def init(params: Arrays) -> Record:
+            state = self._first_record(params, inner.init(params))
+            return vary_like(state, params.values(), axis_name)
+
+        def check(state: Record) -> None:
+            plan.check_axis_name(self, leaves)
+            self._check(plan, state)
+
+        def run(flow: Flow, state: Record) -> tuple[Flow, Record]:
+            def run_inner(flow: Flow) -> tuple[Flow, State]:
+                # Landing in here is what keeps a parameter's bits, and keeps it from overflowing.
+                flow, new = inner.run(flow, state.inner)
+                return flow.land(final()), new
+
+            is_valid: Any = True
+            if any(window.weighted for window in windows):
+                is_valid = is_valid_weight(jnp.asarray(flow.extra["weight"]))
+            flow, passes, new = self._judge(flow, state, is_valid)
+
+            flush = flow.extra.get("flush") if windows else None
+            if flush is None:
+                end, new_inner = skip_unless(passes, flow, run_inner)
+            else:
+                # A skipped call must still close its window, so it goes ahead as an empty call.
+                end, new_inner = skip_unless(
+                    passes | (flush != 0), _emptied(passes, flow), run_inner
+                )
+                end = end._replace(has_data=flow.has_data, has_value=flow.has_value)
+            total = jnp.where(passes, state.total_skipped, safe_increment(state.total_skipped))
+            in_a_row = jnp.where(passes, 0, safe_increment(state.consecutive_skipped))
+            return end, new._replace(
+                skipped=~passes, total_skipped=total, consecutive_skipped=in_a_row, inner=new_inner
+            )
+
+        return Node(inner.leaves, run, init, check)
+
+
+def _emptied(passes: Array, flow: Flow) -> Flow:
+    """`flow` as a call that has neither data nor a value, unless it passes."""
+    has_data, has_value = (
+        passes if x is None else passes & x for x in (flow.has_data, flow.has_value)
+    )
+    return zeroed_unless(passes, flow)._replace(has_data=has_data, has_value=has_value)
+
+
+def _all_finite(flow: Flow, is_valid: Array, axis_name: AxisName) -> tuple[Flow, Array]:
+    """One norm shows a NaN anywhere, and a clip inside can use the same norm."""
+    flow, norm = flow.measured()
+    return flow, on_all_devices(jnp.isfinite(norm.scaled) & is_valid, axis_name)
+
+
+def on_all_devices(flag: Array | bool, axis_name: AxisName) -> Array:
+    if flag is True or axis_name is None:
+        return jnp.asarray(flag)
+    return sum_over_shards((~jnp.asarray(flag)).astype(jnp.int32), axis_name) == 0
+
+
+def no_skips() -> tuple[Array, Array, Array]:
+    """The first `skipped`, `total_skipped` and `consecutive_skipped`."""
+    return jnp.zeros((), bool), counter(), counter()
 
 
 def skip_metrics(guard: Record) -> dict[str, Array]:
@@ -45,77 +131,6 @@ class GuardState(NamedTuple):
 
     def metrics(self) -> dict[str, Array]:
         return skip_metrics(self)
-
-
-@record(inner="inner")
-class LossScaleState(NamedTuple):
-    loss_scale: Array
-    good_steps: Array  # since the scale last changed
-    skipped: Array
-    total_skipped: Array
-    consecutive_skipped: Array
-    inner: State
-
-    def metrics(self) -> dict[str, Array]:
-        return {"loss_scale": self.loss_scale} | skip_metrics(self)
-
-
-@jax.jit
-def scale_in_force(scale: Array) -> Array:
-    """A scale of 0 comes from a reset with `zeros_like`. That one step is not scaled."""
-    return jnp.where(scale == 0, 1, scale)
-
-
-def has_valid_weight(guard: Wrapper, flow: Flow) -> Array | bool:
-    weight = flow.scalar("accumulate", "weight") if guard._inside.having(Trait.WEIGHS) else None
-    return True if weight is None else is_valid_weight(jnp.asarray(weight))
-
-
-def guarded(
-    passes: Array, guard: Wrapper, flow: Flow, run: Callable[[Flow], tuple[Flow, State]]
-) -> tuple[Flow, State]:
-    """`skip_unless`, except that a skipped `flush` still closes its window."""
-    flush = flow.scalar("accumulate", "flush") if guard._inside.having(Trait.WINDOWS) else None
-    if flush is None:
-        return skip_unless(passes, flow, run)
-    call = call_of(flow)
-    counts = (passes if x is None else passes & x for x in (call.has_data, call.has_value))
-    start = with_call(zeroed_unless(passes, flow), Call(next(counts), next(counts)))
-    end, inner = skip_unless(passes | (flush != 0), start, run)
-    return with_call(end, call), inner
-
-
-class Guard(Wrapper):
-    """The abstract base of links that skip steps. Each has an `axis_name`."""
-
-    _traits = Trait.RESCALES | Trait.SELECTS | Trait.SKIPS | Trait.GUARDS
-
-    @property
-    def _extensions(self) -> tuple[Extension, ...]:  # type: ignore[override]
-        return declared_by(self._fields()["axis_name"])
-
-    def _all_finite(self, flow: Flow) -> tuple[Flow, Array]:
-        axis_name = self._fields()["axis_name"]
-        check_axis_name(self._name, flow, axis_name)
-        flow, norm = flow.measured()
-        finite = jnp.isfinite(norm.scaled) & has_valid_weight(self, flow)
-        return flow, on_all_devices(finite, axis_name)
-
-
-def on_all_devices(flag: Array | bool, axis_name: AxisName) -> Array:
-    if flag is True or axis_name is None:
-        return jnp.asarray(flag)
-    return sum_over_shards((~jnp.asarray(flag)).astype(jnp.int32), axis_name) == 0
-
-
-def no_skips() -> tuple[Array, Array, Array]:
-    return jnp.zeros((), bool), counter(), counter()
-
-
-def tally(passes: Array, state: Record) -> tuple[Array, Array, Array]:
-    """A guard's `skipped`, `total_skipped` and `consecutive_skipped` after this step."""
-    total = jnp.where(passes, state.total_skipped, safe_increment(state.total_skipped))
-    return ~passes, total, jnp.where(passes, 0, safe_increment(state.consecutive_skipped))
 
 
 class skip_nonfinite(Guard):
@@ -142,14 +157,30 @@ class skip_nonfinite(Guard):
 
     _record = GuardState
 
-    def _init(self, layout: Layout, params: Leaves) -> GuardState:
-        state = GuardState(*no_skips(), self._inside.init(layout, params))
-        return vary_like(state, params, self.axis_name)
+    def _first_record(self, params: Arrays, inner: State) -> GuardState:
+        return GuardState(*no_skips(), inner)
 
-    def _run(self, flow: Flow, state: GuardState) -> tuple[Flow, GuardState]:
-        flow, finite = self._all_finite(flow)
-        flow, inner = guarded(finite, self, flow, lambda flow: self._inside.run(flow, state.inner))
-        return flow, GuardState(*tally(finite, state), inner)
+    def _judge(self, flow: Flow, state: GuardState, is_valid: Array) -> tuple[Flow, Array, Record]:
+        return *_all_finite(flow, is_valid, self.axis_name), state
+
+
+@record(inner="inner")
+class LossScaleState(NamedTuple):
+    loss_scale: Array
+    good_steps: Array  # since the scale last changed
+    skipped: Array
+    total_skipped: Array
+    consecutive_skipped: Array
+    inner: State
+
+    def metrics(self) -> dict[str, Array]:
+        return {"loss_scale": self.loss_scale} | skip_metrics(self)
+
+
+@jax.jit
+def scale_in_force(scale: Array) -> Array:
+    """A scale of 0 comes from a reset with `zeros_like`. That one step is not scaled."""
+    return jnp.where(scale == 0, 1, scale)
 
 
 class loss_scale(Guard):
@@ -188,7 +219,7 @@ class loss_scale(Guard):
     axis_name: AxisName = None
 
     _record = LossScaleState
-    _traits = Guard._traits | Trait.UNSCALES
+    _traits = (*Guard._traits, Trait.UNSCALES)
 
     def _validate(self) -> None:
         low, first, high = scales = (self.min_scale, self.init_scale, self.max_scale)
@@ -202,23 +233,18 @@ class loss_scale(Guard):
                 f"got {first}."
             )
 
-    def _init(self, layout: Layout, params: Leaves) -> LossScaleState:
+    def _first_record(self, params: Arrays, inner: State) -> LossScaleState:
         scale = jnp.array(self.init_scale, jnp.float32)
-        state = LossScaleState(scale, counter(), *no_skips(), self._inside.init(layout, params))
-        return vary_like(state, params, self.axis_name)
+        return LossScaleState(scale, counter(), *no_skips(), inner)
 
-    def _run(self, flow: Flow, state: LossScaleState) -> tuple[Flow, LossScaleState]:
-        inverse = 1 / scale_in_force(state.loss_scale)
-
-        def run_unscaled(flow: Flow) -> tuple[Flow, State]:
-            return self._inside.run(flow.scaled(lambda g: times(g, inverse)), state.inner)
-
-        flow, finite = self._all_finite(flow)
-        flow, inner = guarded(finite, self, flow, run_unscaled)
-        skips = tally(finite, state)
-        return flow, LossScaleState(*self._adapt(state, finite), *skips, inner)
+    def _judge(self, flow: Flow, state: Record, is_valid: Array) -> tuple[Flow, Array, Record]:
+        flow, finite = _all_finite(flow, is_valid, self.axis_name)
+        scale, good_steps = self._adapt(state, finite)
+        new = state._replace(loss_scale=scale, good_steps=good_steps)
+        return flow.times(1 / scale_in_force(state.loss_scale)), finite, new
 
     def _adapt(self, state: LossScaleState, finite: Array) -> tuple[Array, Array]:
+        """The next scale, and the number of finite steps since it changed."""
         scale = jnp.where(state.loss_scale == 0, self.init_scale, state.loss_scale)
         if not self.dynamic:
             return jnp.full_like(scale, self.init_scale), state.good_steps

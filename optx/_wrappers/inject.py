@@ -1,4 +1,8 @@
-"""Hyperparameters that live in the state."""
+"""Hyperparameters that live in the state.
+
+`inject_hyperparams(factory)(**arguments)` keeps the numeric arguments in its record. Each time that
+it is bound, it calls the factory again with those values, and binds the links that come out.
+"""
 
 import contextlib
 import functools
@@ -15,21 +19,20 @@ from jax.typing import DTypeLike
 
 from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import cast, scalar_dtype
+from optx._arrays.sharding import on_device
 from optx._config.arguments import Check, OneOf, Tree, Whole
 from optx._config.base import by_value, check_in, plain
 from optx._core.chain import as_link
-from optx._core.flow import REINITIALISE, Flow
-from optx._core.link import Sequential
-from optx._core.order import Trait
-from optx._core.records import State, record, walk
-from optx._core.rule.state import NOT_PINNED, is_zeroed
-from optx._core.transformation import GradientTransformation
-from optx._optax.manners import BareState
-from optx._schedules.decay import power_decay
-from optx._stored import is_ours, stored
+from optx._core.flow import Flow
+from optx._core.link import Node, Sequential
+from optx._core.plan import REINITIALISE, Plan
+from optx._core.records import State, is_zeroed, record, walk
+from optx._core.rule.state import NOT_PINNED
+from optx._core.transformation import GradientTransformation, Transformation
+from optx._schedules import power_decay
+from optx._stored import is_builtin, stored
 from optx._trees.by_path import by_path
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
+from optx._trees.leaves import Arrays
 from optx._wrappers.ema import EmaState, ema
 
 RATE = "learning_rate"
@@ -128,7 +131,7 @@ def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
 
 
 @stored
-class Injected(BareState):
+class Injected(Transformation):
     """Builds `factory(**arguments)` anew at each step, from the values in its record."""
 
     factory: Callable[..., Any]
@@ -138,7 +141,7 @@ class Injected(BareState):
 
     _name = "inject_hyperparams"
     _record = InjectState
-    _traits = Trait.SELECTS
+    _has_bare_state = True
     _shows_arguments = False
 
     @property
@@ -177,7 +180,7 @@ class Injected(BareState):
 
     def _build(self, hyperparams: Mapping[str, Any]) -> Sequential:
         built = self.factory(**{**self.arguments, **hyperparams})
-        return Sequential(as_link(f"{self._name}: what inner_factory returns", built)._entries())
+        return as_link(f"{self._name}: what inner_factory returns", built)._chain
 
     def _schedule_states(self) -> dict[str, Any]:
         return {name: value.init() for name, value in self._injected.items() if _has_state(value)}
@@ -192,30 +195,53 @@ class Injected(BareState):
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         return at_step(label, value, steps, dtype) if callable(value) else value
 
-    def _dtype(self, params: Leaves) -> DTypeLike:
-        if self.hyperparam_dtype is None:
-            return scalar_dtype(params)
-        return jax.dtypes.canonicalize_dtype(jnp.promote_types(self.hyperparam_dtype, jnp.float32))
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        # The links are built from this step's values, since even a mask may depend on them.
+        given = None if plan.binding is None else plan.binding.record
+        now = None if given is None else self._at_this_step(given, plan.extra)
+        links = self._inside if now is None else self._build_like_inside(now.hyperparams)
+        inner = links.bind(plan, leaves)
 
-    def _init(self, layout: Layout, params: Leaves) -> InjectState:
-        dtype, states = self._dtype(params), self._schedule_states()
+        def init(params: Arrays) -> InjectState:
+            first = self._first_record(params)
+            links = self._build((now or first).hyperparams)
+            return first._replace(inner=links.bind(Plan(plan.layout, params), params).init(params))
+
+        def run(flow: Flow, state: InjectState) -> tuple[Flow, InjectState]:
+            assert now is not None
+            old = state.hyperparams_states
+            states = {name: self._injected[name].update(x, **flow.extra) for name, x in old.items()}
+            flow, new = inner.run(flow, state.inner)
+            steps = safe_increment(state.steps)
+            return flow, now._replace(steps=steps, hyperparams_states=states, inner=new)
+
+        return Node(inner.leaves, run, init)
+
+    def _build_like_inside(self, hyperparams: Mapping[str, Any]) -> Sequential:
+        """A traced number has no sign, so each link takes its effect from the one at step 0."""
+        links = self._build(hyperparams)
+        for link, first in zip(links.all, self._inside.all):
+            if type(link) is type(first):
+                vars(link)["_effect"] = first._effect
+        return links
+
+    def _first_record(self, params: Arrays) -> InjectState:
+        dtype: DTypeLike = scalar_dtype(params.values())
+        if self.hyperparam_dtype is not None:
+            chosen = jnp.promote_types(self.hyperparam_dtype, jnp.float32)
+            dtype = jax.dtypes.canonicalize_dtype(chosen)
+        states = self._schedule_states()
         values = {
             name: _as_stored(name, self._own_value(name, counter(), states, dtype, {}), dtype)
             for name in self._injected
         }
-        return InjectState(
-            steps=counter(),
-            hyperparams=values,
-            hyperparams_states=states,
-            own_rate=jnp.copy(values[RATE]) if RATE in values else None,
-            pinned_rate=jnp.full((), NOT_PINNED, dtype),
-            inner=self._build(values).init(layout, params),
-        )
+        own_rate = jnp.copy(values[RATE]) if RATE in values else None
+        return InjectState(counter(), values, states, own_rate, jnp.full((), NOT_PINNED, dtype), {})
 
-    def _revived(self, state: InjectState) -> InjectState:
+    def _repaired_after_zeroing(self, state: InjectState) -> InjectState:
         """After a reset with `zeros_like`, the values are the code's again."""
         own_rate, dtype = state.own_rate, state.pinned_rate.dtype
-        is_reset = is_zeroed(state.steps, state.pinned_rate, *[own_rate] * (own_rate is not None))
+        is_reset = is_zeroed(*jax.tree.leaves((state.steps, state.pinned_rate, own_rate)))
         values = dict(state.hyperparams)
         for name, given in self._injected.items():
             if name in values and not callable(given):
@@ -227,33 +253,25 @@ class Injected(BareState):
             pinned_rate=jnp.where(is_reset, NOT_PINNED, state.pinned_rate),
         )
 
-    def _values(self, flow: Flow, state: InjectState) -> tuple[dict[str, Array], Array | None]:
-        """This step's hyperparameters, and the rate as it would be if it were not pinned."""
+    def _at_this_step(self, state: InjectState, extra: Mapping[str, Any]) -> InjectState:
+        """The record with this step's hyperparameters."""
         if state.hyperparams.keys() != self._injected.keys():
             raise ValueError(
                 f"{self._name}: state.hyperparams must have the keys {sorted(self._injected)}, "
                 f"but has {sorted(state.hyperparams)}. {REINITIALISE}"
             )
-        state = self._revived(state)
+        state = self._repaired_after_zeroing(state)
         values, states, own_rate = dict(state.hyperparams), state.hyperparams_states, state.own_rate
         dtype = state.pinned_rate.dtype
         for name, given in self._injected.items():
             if callable(given):
-                values[name] = self._own_value(name, state.steps, states, dtype, flow.extra)
+                values[name] = self._own_value(name, state.steps, states, dtype, extra)
             values[name] = _as_stored(name, values[name], dtype)
         values |= self._power_decays(values, state)
         if callable(self._injected.get(RATE)):
             own_rate = values[RATE]
             values[RATE] = jnp.where(state.pinned_rate < 0, own_rate, state.pinned_rate)
-        return values, own_rate
-
-    def _run(self, flow: Flow, state: InjectState) -> tuple[Flow, InjectState]:
-        pinned = self._revived(state).pinned_rate
-        (values, own_rate), states = self._values(flow, state), state.hyperparams_states
-        states = {name: self._injected[name].update(x, **flow.extra) for name, x in states.items()}
-        flow, inner = self._build(values).run(flow, state.inner)
-        steps = safe_increment(state.steps)
-        return flow, InjectState(steps, values, states, own_rate, pinned, inner)
+        return state._replace(hyperparams=values, own_rate=own_rate)
 
     def _power_decays(self, values: Mapping[str, Array], state: InjectState) -> dict[str, Array]:
         """`ema` reads a `power_decay` at the number of its averages, but gets only a value here."""
@@ -269,18 +287,8 @@ class Injected(BareState):
             if isinstance(link, ema) and link.decay is values[name]
         }
 
-    def _reset(self, layout: Layout, params: Leaves, state: InjectState) -> InjectState:
-        inner = self._build(state.hyperparams).reset(layout, params, state.inner)
-        return state._replace(inner=inner)
-
-    def _unfrozen(self, layout: Layout, params: Leaves, *, read: bool = False) -> Leaves:
-        return self._inside.unfrozen(layout, params, read=read)
-
     def _parts(self) -> dict[str | None, Sequential]:
         return {None: self._inside}
-
-    def _built_at(self, flow: Flow, state: InjectState) -> Sequential:
-        return self._build(self._values(flow, state)[0])
 
 
 def _is_hyperparameter(name: str, value: Any) -> bool:
@@ -299,7 +307,7 @@ def _is_static(factory: Callable[..., Any], name: str, value: Any) -> bool:
     check = None if field is None else check_in(field.type, value)
     if field is not None and callable(value):
         # A function is a schedule only where a number may stand. A user's rule may not say.
-        return is_ours(factory) if check is None else _refuses_numbers(check)
+        return is_builtin(factory) if check is None else _refuses_numbers(check)
     return isinstance(check, Whole) and check.static
 
 
@@ -322,5 +330,6 @@ def _without_device(value: Any) -> Any:
 
 def _as_stored(name: str, value: Any, dtype: DTypeLike) -> Array:
     """A value in a buffer of its own, and of one type however it was written or assigned."""
+    value = on_device(value) if isinstance(value, Array) else value
     value = jnp.array(value, dtype if isinstance(value, float) or name == RATE else None)
     return cast(value, dtype if jnp.issubdtype(value.dtype, jnp.floating) else value.dtype)

@@ -12,14 +12,14 @@ from optx._arrays.sharding import cast_like, vary_like
 from optx._arrays.squares import Norm
 from optx._config.arguments import AxisName, Mask, Tree
 from optx._core.chain import Inner, Wrapper
-from optx._core.flow import REINITIALISE, Flow
-from optx._core.order import Trait
+from optx._core.checker import Trait
+from optx._core.flow import Flow
+from optx._core.link import Node
+from optx._core.plan import REINITIALISE, Plan
 from optx._core.records import State, record
 from optx._stored import stored
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, combine, mask_leaves
-from optx._trees.paths import show
-from optx._wrappers.freezing import as_given
+from optx._trees.leaves import Arrays, pick
 
 
 @stored
@@ -68,21 +68,64 @@ class record_norms(Wrapper):
     stacked: Mask = None
 
     _record = NormsState
-    _traits = Trait.MEASURES | Trait.ALL_ROWS | Trait.SELECTS
+    _traits = (Trait.MEASURES,)
 
-    def _members(self, layout: Layout, params: Leaves) -> dict[str, list[int]]:
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        members = self._members(plan.layout, leaves)
+        shapes = self._shapes(plan.layout, leaves, members)
+        inner = self._inside.bind(plan, leaves)
+        final = plan.final_from_here(inner.leaves)
+        plan.on_all_rows.add(self._name)
+
+        def init(params: Arrays) -> NormsState:
+            dtype = scalar_dtype(params.values())
+            norms = {
+                group: Norms(*(jnp.zeros(shape, dtype) for _ in Norms._fields))
+                for group, shape in shapes.items()
+            }
+            return NormsState(vary_like(norms, params.values()), inner.init(params))
+
+        def check(state: NormsState) -> None:
+            plan.require_params(self)
+            for group, shape in shapes.items():
+                if group not in state.norms or state.norms[group].grad_norm.shape != shape:
+                    kind = f" of {shape[0]} layers" if shape else ""
+                    raise ValueError(
+                        f"The state of record_norms has no group {group!r}{kind}. {REINITIALISE}"
+                    )
+
+        def run(flow: Flow, state: NormsState) -> tuple[Flow, NormsState]:
+            def by_leaf(some: list[int], axis_name: AxisName) -> Norm:
+                return norm_of(pick(flow.updates, some).values(), axis_name, BY_LEAF)
+
+            # A clip inside then shares its read of the gradients with us.
+            start = flow._replace(known_norm=flow.known_norm or by_leaf)
+            end, new = inner.run(start, state.inner)
+            if flow.hidden or flow.landed:  # the gradient of a frozen layer is of interest too
+                start = flow.with_updates(flow.moves() | flow.hidden)
+            updates, end = end.moves(), end.land(final())
+            params = flow.params | end.land(end.updates).held(end.params)
+            norms = {
+                group: _measure(old, members.get(group, []), start, updates, params)
+                for group, old in state.norms.items()
+            }
+            return end, NormsState(vary_like(norms, flow.params.values()), new)
+
+        return Node(inner.leaves, run, init, check)
+
+    def _members(self, layout: Layout, leaves: Arrays) -> dict[str, list[int]]:
         """The positions of each group's leaves."""
-        labels: Leaves = ["/".join(path) or "params" for path in layout.paths]
+        labels: Arrays = {i: "/".join(layout.paths[i]) or "params" for i in leaves}
         if self.groups is not None:
-            labels = layout.spread(self.groups, "record_norms: groups", params)
+            labels = layout.spread(self.groups, "record_norms: groups", leaves)
         members: dict[str, list[int]] = {}
-        for i, label in enumerate(labels):
-            if params[i] is None or label is None:
+        for i, label in labels.items():
+            if label is None:
                 continue
             if not isinstance(label, str | int):
                 raise TypeError(
                     "record_norms: groups must hold a string, an integer or None for each leaf, "
-                    f"got {label!r} at {show(layout.paths[i])}."
+                    f"got {label!r} at {layout.show(i)}."
                 )
             group = members.setdefault(str(label), [])
             if group and labels[group[0]] != label:
@@ -94,7 +137,7 @@ class record_norms(Wrapper):
         return members
 
     def _shapes(
-        self, layout: Layout, params: Leaves, members: dict[str, list[int]]
+        self, layout: Layout, params: Arrays, members: dict[str, list[int]]
     ) -> dict[str, tuple[int, ...]]:
         """The shape of each group's norms."""
         picked = False if self.stacked is None else self.stacked
@@ -103,11 +146,11 @@ class record_norms(Wrapper):
             found = {params[i].shape[:1] if stacked[i] else (): i for i in own}
             if scalars := [i for i in own if stacked[i] and not params[i].ndim]:
                 raise ValueError(
-                    f"record_norms: stacked picks {show(layout.paths[scalars[0]])}, which is a "
+                    f"record_norms: stacked picks {layout.show(scalars[0])}, which is a "
                     "scalar and so has no layers."
                 )
             if len(found) > 1:
-                first, second, *_ = (show(layout.paths[i]) for i in found.values())
+                first, second, *_ = (layout.show(i) for i in found.values())
                 raise ValueError(
                     f"record_norms: {first} and {second} are in the group {group!r}, so both must "
                     "be stacked, with as many layers, or neither. Give them different labels."
@@ -115,55 +158,16 @@ class record_norms(Wrapper):
             (shapes[group],) = found
         return shapes
 
-    def _init(self, layout: Layout, params: Leaves) -> NormsState:
-        dtype, members = scalar_dtype(params), self._members(layout, params)
-        norms = {
-            group: Norms(*(jnp.zeros(shape, dtype) for _ in Norms._fields))
-            for group, shape in self._shapes(layout, params, members).items()
-        }
-        return NormsState(vary_like(norms, params, None), self._inside.init(layout, params))
 
-    def _run(self, flow: Flow, state: NormsState) -> tuple[Flow, NormsState]:
-        flow.require_params(self._name)
-        members = self._members(flow.layout, flow.params)
-        for group, shape in self._shapes(flow.layout, flow.params, members).items():
-            if group not in state.norms or state.norms[group].grad_norm.shape != shape:
-                kind = f" of {shape[0]} layers" if shape else ""
-                raise ValueError(
-                    f"The state of record_norms has no group {group!r}{kind}. {REINITIALISE}"
-                )
-
-        def by_leaf(keep: list[bool], axis_name: AxisName) -> Norm:
-            return norm_of(mask_leaves(flow.updates, keep), axis_name, BY_LEAF)
-
-        # A clip inside then shares its read of the gradients with us.
-        start = flow.replace(known_norm=flow.known_norm or by_leaf)
-        end, inner = self._inside.run(start, state.inner)
-        if (
-            grads := as_given(flow)
-        ) is not flow.updates:  # a frozen layer's gradient is of interest
-            start = flow.replace(updates=grads)
-        updates, end = end.whole_updates(), end.finished()
-        params = combine(flow.params, end.new_params())
-
-        norms = {}
-        for group, old in state.norms.items():
-            own = members.get(group, [])
-            if old.grad_norm.ndim:
-                columns = ([xs[i] for i in own] for xs in (start.updates, updates, params))
-                new = Norms(*(norms_by_layer(x, old.grad_norm) for x in columns))
-            else:
-                new = Norms(
-                    start.restricted(_picked(own, len(params))).norm().value,
-                    norm_of([updates[i] for i in own], method=IN_PASSING).value,
-                    norm_of([params[i] for i in own], method=BY_LEAF).value,
-                )
-            norms[group] = jax.tree.map(cast_like, new, old)
-        return end, NormsState(vary_like(norms, flow.params, None), inner)
-
-
-def _picked(positions: list[int], size: int) -> list[bool]:
-    mask = [False] * size
-    for i in positions:
-        mask[i] = True
-    return mask
+def _measure(old: Norms, own: list[int], start: Flow, updates: Arrays, params: Arrays) -> Norms:
+    """The norms of one group, shaped like its `old` ones."""
+    grads, updates, params = (pick(x, own) for x in (start.updates, updates, params))
+    if old.grad_norm.ndim:
+        new = Norms(*(norms_by_layer(x.values(), old.grad_norm) for x in (grads, updates, params)))
+    else:
+        new = Norms(
+            start.part(own).norm().value,
+            norm_of(updates.values(), method=IN_PASSING).value,
+            norm_of(params.values(), method=BY_LEAF).value,
+        )
+    return jax.tree.map(cast_like, new, old)

@@ -1,4 +1,8 @@
-"""State in host memory."""
+"""State in host memory.
+
+The link fetches its state, runs the links inside, and sends the state back. Under `jit`, `execute`
+then has `_compile/offload.py` reorder those copies, so that the device holds one leaf's at a time.
+"""
 
 import warnings
 from typing import NamedTuple, TypeVar
@@ -6,17 +10,16 @@ from typing import NamedTuple, TypeVar
 import jax
 from jax import Array
 
-from optx._arrays.host import is_on_host, on_device, on_host
-from optx._config.arguments import Tree, is_staging, is_traced
+from optx._arrays.sharding import is_on_host, on_device, on_host
+from optx._config.arguments import Tree, is_traced
 from optx._core.chain import Inner, Wrapper
-from optx._core.copies import with_first_weights
-from optx._core.flow import Extension, Flow, RunStep
-from optx._core.link import Sequential
-from optx._core.order import Trait
+from optx._core.checker import Trait
+from optx._core.flow import Flow
+from optx._core.link import Node
+from optx._core.plan import Plan
 from optx._core.records import State, record, rewritten
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, is_array
-from optx._trees.paths import map_paired
+from optx._core.state import with_first_weights
+from optx._trees.leaves import Arrays, is_array, map_paired
 
 T = TypeVar("T")
 
@@ -24,20 +27,6 @@ T = TypeVar("T")
 @record(inner="inner", closed=True)
 class OffloadState(NamedTuple):
     inner: State
-
-
-class _LeafByLeaf(Extension):
-    depth = -1
-
-    @staticmethod
-    def around_step(
-        run: RunStep, links: Sequential, flow: Flow, state: Tree
-    ) -> tuple[Leaves, Tree]:
-        if not is_staging():
-            return run(flow, state)
-        from optx._compile.offload import leaf_by_leaf
-
-        return leaf_by_leaf(lambda: run(flow, state))
 
 
 class offload(Wrapper):
@@ -64,32 +53,33 @@ class offload(Wrapper):
     inner: Inner
 
     _record = OffloadState
-    _traits = Trait.OFFLOADS | Trait.ALL_ROWS | Trait.SELECTS
-    _extensions = (_LeafByLeaf(),)
+    _traits = (Trait.OFFLOADS,)
 
-    def _init(self, layout: Layout, params: Leaves) -> OffloadState:
-        return in_host_memory(OffloadState(self._inside.init(layout, params)))
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        inner = self._inside.bind(plan, leaves)
+        plan.on_all_rows.add(self._name)
 
-    def _run(self, flow: Flow, state: OffloadState) -> tuple[Flow, OffloadState]:
-        is_here = (not is_on_host(x) for x in jax.tree.leaves(state) if is_traced(x) and x.ndim)
-        if jax.sharding.get_abstract_mesh().manual_axes and any(is_here):
-            warnings.warn(
-                "offload got its state in device memory, where pmap always keeps it, so it saves "
-                "nothing. Use jit or shard_map on a mesh, with the state from init.",
-                stacklevel=2,
-            )
-        stored = in_host_memory(state).inner
-        fetched = jax.tree.map(lambda x: on_device(x) if _is_moved(x) else x, stored)
-        flow, inner = self._inside.run(flow, with_first_weights(flow, fetched))
-        inner = map_paired(
-            lambda new, old, home: home if new is old else new, inner, fetched, stored
-        )
-        return flow, in_host_memory(OffloadState(inner))
+        def init(params: Arrays) -> OffloadState:
+            return in_host_memory(OffloadState(inner.init(params)))
 
-    def _reset(self, layout: Layout, params: Leaves, state: OffloadState) -> OffloadState:
-        raise ValueError(
-            "lookahead(reset_state=True) cannot clear moments that are in host memory. "
-            "Put it inside: offload(lookahead(...))."
+        def run(flow: Flow, state: OffloadState) -> tuple[Flow, OffloadState]:
+            stored = in_host_memory(state).inner
+            fetched = jax.tree.map(lambda x: on_device(x) if _is_moved(x) else x, stored)
+            flow, new = inner.run(flow, with_first_weights(self._inside, fetched, flow.params))
+            # An array that the step has not touched need not be sent back.
+            new = map_paired(lambda x, old, home: home if x is old else x, new, fetched, stored)
+            return flow, in_host_memory(OffloadState(new))
+
+        return Node(inner.leaves, run, init, _warn_if_on_device)
+
+
+def _warn_if_on_device(state: OffloadState) -> None:
+    is_here = (not is_on_host(x) for x in jax.tree.leaves(state) if is_traced(x) and x.ndim)
+    if jax.sharding.get_abstract_mesh().manual_axes and any(is_here):
+        warnings.warn(
+            "offload got its state in device memory, where pmap always keeps it, so it saves "
+            "nothing. Use jit or shard_map on a mesh, with the state from init.",
+            stacklevel=2,
         )
 
 

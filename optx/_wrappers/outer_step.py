@@ -1,4 +1,8 @@
-"""What a sync of `lookahead` does to one leaf's slow weights and velocity."""
+"""What a sync of `lookahead` does to one leaf's slow weights and velocity.
+
+The mathematics is in `lookahead`'s docstring. The rest of the code here keeps infinite and 16-bit
+weights right, and keeps replicas equal.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,7 +18,7 @@ from optx._arrays.rounding import fold, mix, noise, to_bits
 from optx._arrays.sharding import cast_like, split_axes, vary_like
 from optx._arrays.storage import Share, add_to_stored, store, update_average
 from optx._config.arguments import AxisName
-from optx._trees.leaves import Leaves, combine, map_leaves, mask_leaves, present
+from optx._trees.leaves import Arrays, map_leaves
 
 
 class Sync(NamedTuple):
@@ -22,7 +26,7 @@ class Sync(NamedTuple):
 
     share: Share  # all the way while following
     momentum: Array
-    following: Array  # whether this step is within `start_step`
+    is_following: Array  # whether this step is within `start_step`
     pulls: Array  # whether the parameters go to the slow weights on this step
 
 
@@ -59,22 +63,22 @@ def outer_step(
     if velocity is not None:
         new = finite(times(velocity, sync.momentum) + moved)
         direction = finite(times(new, sync.momentum) + moved) if nesterov else new
-        direction = jnp.where(sync.following, moved, direction)
+        direction = jnp.where(sync.is_following, moved, direction)
         stored = store(new, velocity, None if key is None else fold(key, 1))
-        velocity = jnp.where(sync.following, velocity, stored)
+        velocity = jnp.where(sync.is_following, velocity, stored)
 
     new_slow = add_to_stored(slow, direction, sync.share, key)
     if axis_name is None:
-        new_slow = jnp.where(sync.following, store(end, slow, key), new_slow)
+        new_slow = jnp.where(sync.is_following, store(end, slow, key), new_slow)
     return _in_range(new_slow, slow, param) if is_guarded else new_slow, velocity
 
 
-def on_common_ground(slow: Leaves, axis_name: AxisName) -> Leaves:
+def average_if_diverged(slow: Arrays, axis_name: AxisName) -> Arrays:
     """The replicas' mean slow weights, if a checksum shows that they have started apart."""
-    own = mask_leaves(slow, (x is not None and bool(split_axes(x, axis_name)) for x in slow))
-    if not any(present(own)):
+    own = {i: x for i, x in slow.items() if split_axes(x, axis_name)}
+    if not own:
         return slow
-    checksum = sum(_checksum(x) for x in own if x is not None)
+    checksum = sum(map(_checksum, own.values()))
     high, minus_low = jax.lax.pmax(jnp.stack([checksum, -checksum]), axis_name)
 
     def mean(x: Array) -> Array:
@@ -82,9 +86,9 @@ def on_common_ground(slow: Leaves, axis_name: AxisName) -> Leaves:
         wide = widen(x)
         base = by_parts(lambda y: jax.lax.pmax(jax.lax.stop_gradient(y), axis_name), wide)
         moved = jax.lax.pmean(unless_infinite(base, wide - base), axis_name)
-        return vary_like(store(base + moved, x), [x], None)
+        return vary_like(store(base + moved, x), [x])
 
-    return combine(slow, branch(high != -minus_low, lambda: map_leaves(mean, own), lambda: own))
+    return slow | branch(high != -minus_low, lambda: map_leaves(mean, own), lambda: own)
 
 
 @jax.jit

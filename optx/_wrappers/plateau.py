@@ -1,24 +1,25 @@
 """Scaling the updates down when a loss stops falling."""
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import is_zero, times, zero_infinities
+from optx._arrays.arithmetic import is_zero, zero_infinities
 from optx._arrays.counters import counter, safe_increment
 from optx._arrays.dtypes import scalar_dtype
 from optx._arrays.sharding import cast_like
 from optx._config.arguments import NonNegative, OneOf, Period, Scalar, Steps, Within
+from optx._core.checker import Effect, Trait
 from optx._core.flow import Flow
-from optx._core.link import Link
-from optx._core.order import Trait
-from optx._core.records import record
-from optx._core.rule.state import is_zeroed
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
-from optx._wrappers.skipping import call_of
+from optx._core.link import Node
+from optx._core.plan import Plan
+from optx._core.records import is_zeroed, record
+from optx._core.transformation import Transformation
+from optx._trees.leaves import Arrays
 
 
 @record()
@@ -34,7 +35,7 @@ class PlateauState(NamedTuple):
         return {"scale": self.scale}
 
 
-class reduce_on_plateau(Link):
+class reduce_on_plateau(Transformation):
     """Shrinks the updates when `value=`, passed to `update` or `step`, stops falling.
 
         improved = value < best - rtol*|best| - atol
@@ -73,7 +74,8 @@ class reduce_on_plateau(Link):
     mode: Annotated[str, OneOf(("min", "max"))] = "min"
 
     _record = PlateauState
-    _traits = Trait.RESCALES | Trait.CUTS_RATE
+    _effect = Effect.RESIZES
+    _traits = (Trait.CUTS_RATE,)
     _keywords = ("value",)
 
     def _validate(self) -> None:
@@ -84,36 +86,37 @@ class reduce_on_plateau(Link):
     def _sign(self) -> int:
         return 1 if self.mode == "min" else -1
 
-    def _init(self, layout: Layout, params: Leaves) -> PlateauState:
-        initial = (1, self._sign * jnp.inf, 0)
-        scale, best, value_sum = (jnp.full((), x, scalar_dtype(params)) for x in initial)
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        def check(state: PlateauState) -> None:
+            if (value := plan.extra.get("value")) is None or jnp.shape(value) != ():
+                raise TypeError(
+                    f"reduce_on_plateau needs a scalar loss, got value={value!r}: call "
+                    "update(grads, state, params, value=loss). Optax's chain passes keywords only "
+                    "to its own class, so there write optax.GradientTransformationExtraArgs(*tx)."
+                )
+
+        return Node(leaves, self._run, self._init, check)
+
+    def _init(self, params: Arrays) -> PlateauState:
+        initial, dtype = (1, self._sign * jnp.inf, 0), scalar_dtype(params.values())
+        scale, best, value_sum = (jnp.full((), x, dtype) for x in initial)
         return PlateauState(scale, best, counter(), counter(), counter(), value_sum)
 
     def _run(self, flow: Flow, state: PlateauState) -> tuple[Flow, PlateauState]:
-        value = flow.extra.get("value")
-        if value is None or jnp.shape(value) != ():
-            raise TypeError(
-                f"reduce_on_plateau needs a scalar loss, got value={value!r}: call "
-                "update(grads, state, params, value=loss). Optax's chain passes keywords only to "
-                "its own class, so there write optax.GradientTransformationExtraArgs(*tx)."
-            )
+        # A record that was reset with `zeros_like` starts afresh.
         old, is_reset = state, is_zeroed(state.scale, state.best)
         state = state._replace(
             scale=jnp.where(is_reset, 1, state.scale),
             best=jnp.where(is_reset, self._sign * jnp.inf, state.best),
             phase=safe_increment(state.phase),
-            value_sum=state.value_sum + cast_like(value, state.value_sum),
+            value_sum=state.value_sum + cast_like(flow.extra["value"], state.value_sum),
         )
         closes = state.phase >= self.accumulation_size
-        state = PlateauState(
-            *(
-                cast_like(jnp.where(closes, judged, x), x)
-                for judged, x in zip(self._judge(state), state)
-            )
-        )
-        if (has_value := call_of(flow).has_value) is not None:
-            state = PlateauState(*(jnp.where(has_value, a, b) for a, b in zip(state, old)))
-        return flow.scaled(lambda u: times(u, state.scale)), state
+        judged = self._judge(state)
+        state = jax.tree.map(lambda a, b: cast_like(jnp.where(closes, a, b), b), judged, state)
+        if flow.has_value is not None:
+            state = jax.tree.map(functools.partial(jnp.where, flow.has_value), state, old)
+        return flow.times(state.scale), state
 
     def _judge(self, state: PlateauState) -> PlateauState:
         """The state once a window of values is complete."""

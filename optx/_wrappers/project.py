@@ -1,34 +1,24 @@
-"""Constraints on the parameters."""
+"""Constraints on the parameters.
 
-import dataclasses
+`project` lands the parameters at their projection. It also lists that projection in the plan, so
+that whatever moves them afterwards, such as a rounding or a sync of `lookahead`, stays in the set.
+"""
+
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import difference
-from optx._arrays.dtypes import is_narrow, widen
-from optx._arrays.sharding import cast_like, shard_like
-from optx._arrays.storage import narrowed
+from optx._arrays.dtypes import largest, widen
 from optx._config.arguments import Tree
-from optx._core.flow import Extension, Flow, add
-from optx._core.link import Link, Sequential
-from optx._core.order import Trait
-from optx._core.rounding import RandomRounding
-from optx._parts.frozen import unless_frozen, zero_frozen
+from optx._core.checker import Effect, Trait
+from optx._core.flow import Flow, add
+from optx._core.link import Node
+from optx._core.plan import Plan, Projection
+from optx._core.transformation import Transformation
 from optx._trees.layout import Layout
-from optx._trees.leaves import (
-    Leaves,
-    combine,
-    is_array,
-    is_trainable,
-    map_leaves,
-    mask_leaves,
-    present,
-)
-from optx._trees.paths import show
+from optx._trees.leaves import Arrays, is_array, is_trainable, map_leaves, pick
 
 
 def _check_function(label: str, value: object) -> Callable[[Tree], Tree]:
@@ -37,14 +27,12 @@ def _check_function(label: str, value: object) -> Callable[[Tree], Tree]:
     return value
 
 
-class project(Link):
+class project(Transformation):
     """Replaces the new parameters with `function(params)`, to keep them within a set.
 
     It follows the rule. Unlike an edit after the step, it reaches master weights, slow weights and
     averages. Only `lookahead`, `ema` and another `project` may change or follow what it gives.
-    Where they or rounding could leave the set, `function` is called again on their result. That is
-    not possible for one that an `inject_hyperparams` factory defines inside `accumulate`, with
-    `kahan` or `master_weights` around both, so define it outside the factory.
+    Where they or rounding could leave the set, `function` is called again on their result.
 
     Args:
         function: From parameters to parameters, such as one of Optax's projections. It sees float32
@@ -59,89 +47,51 @@ class project(Link):
 
     function: Annotated[Callable[[Tree], Tree], _check_function]
 
-    _traits = Trait.MOVES | Trait.PROJECTS | Trait.ALL_ROWS
+    _effect = Effect.LANDS
+    _traits = (Trait.MOVES, Trait.PROJECTS)
 
-    def _run(self, flow: Flow, state: None) -> tuple[Flow, None]:
-        flow.require_params(self._name)
-        moved = map_leaves(add, flow.params, flow.updates)
-        projection = Projection(self.function, flow.layout, present(flow.params), present(moved))
-        given = zero_frozen(flow, combine(flow.params, moved))  # so that no norm counts them
-        targets = map_leaves(cast_like, projection(given), moved)
-        return flow.moved_to(targets).extended(projection), state
+    def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        earlier, with_gradient = plan.projections_of(leaves), pick(leaves, plan.grads)
+        function = _on_arrays(self.function, plan.layout, with_gradient)
+        plan.projections.append(Projection(function, leaves, with_gradient))
+        plan.on_all_rows.add(self._name)
 
-    def _roles(self, layout: Layout, params: Leaves) -> dict[str, Leaves]:
-        return {"projects": params}
+        def run(flow: Flow, state: None) -> tuple[Flow, None]:
+            moved = map_leaves(add, flow.params, flow.updates)
+            moved |= map_leaves(widen, flow.held(flow.landed))  # by an earlier `project`
+            own = Projection(function, leaves, moved)
+            targets = flow.projected(moved, [own])
+            # A guard promises that no step takes a parameter out of range.
+            where = None if flow.step_ok is None else map_leaves(_fits, targets, flow.params)
+            keys = flow.rounding_keys(flow.moves())
+            return flow.with_results(flow.results_at(targets, [*earlier, own], keys, where)), state
+
+        def check(state: None) -> None:
+            plan.require_params(self)
+
+        return Node(leaves, run, check=check, roles=lambda: {"projects": leaves})
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Projection(Extension):
-    """A `project` that has run. It holds no array of the step, so it can leave a branch."""
+def _fits(target: Array, param: Array) -> Array:
+    return abs(target) <= largest(param.dtype)
 
-    function: Callable[[Tree], Tree]
-    layout: Layout
-    seen: list[bool]
-    moved: list[bool]
 
-    lasts = True
+def _on_arrays(
+    function: Callable[[Tree], Tree], layout: Layout, required: Arrays
+) -> Callable[[Arrays], Arrays]:
+    """The user's function, which takes a tree, with a check of what it returns."""
 
-    def __call__(self, params: Leaves) -> Leaves:
-        """The leaves that it moved, taken to its set, and None for the others."""
-        layout, given = self.layout, map_leaves(widen, mask_leaves(params, self.seen))
-        returned = layout.read(self.function(layout.build(given)), "results of project's function")
-        for i, param in enumerate(mask_leaves(given, self.moved)):
-            if param is not None and (fault := _fault_in(returned[i], param)):
+    def projected(params: Arrays) -> Arrays:
+        returned = layout.read(function(layout.build(params)), "results of project's function")
+        for i, param in pick(params, required).items():
+            if fault := _fault_in(returned.get(i), param):
                 raise ValueError(
-                    f"project: function returned {fault} for {show(layout.paths[i])}. It must "
+                    f"project: function returned {fault} for {layout.show(i)}. It must "
                     "return all the parameters, each with its own shape."
                 )
-        return mask_leaves(returned, self.moved)
+        return returned
 
-    def is_of(self, links: Sequential) -> bool:
-        return any(isinstance(x, project) and x.function is self.function for x in links.all)
-
-    @staticmethod
-    def finish(flow: Flow, results: Leaves) -> Leaves:
-        if not any(present(results)):
-            return results
-        is_random = bool(flow.find(RandomRounding))  # which may have crossed a bound
-        if flow.returns_params:
-            params = combine(flow.params, flow.results)
-            return reprojected(flow, params, results) if is_random else results
-        for correct in [_redirected, _nudged] if is_random else [_nudged]:
-            new = map_leaves(_add_as_caller, flow.params, combine(results, flow.results))
-            allowed = reprojected(flow, flow.params, new)
-            results = combine(results, map_leaves(correct, results, new, allowed))
-        return results
-
-
-def reprojected(flow: Flow, params: Leaves, moved: Leaves) -> Leaves:
-    """`moved`, which replace some of `params`, back in the set of every `project` so far."""
-    params = combine(params, moved)
-    for projection in flow.find(Projection):
-        allowed = map_leaves(cast_like, projection(zero_frozen(flow, params)), params)
-        params = combine(params, unless_frozen(flow, allowed, params))
-    return mask_leaves(params, present(moved))
-
-
-@jax.jit
-def _add_as_caller(param: Array, update: Array) -> Array:
-    return cast_like(add(param, narrowed(update, param.dtype)), param)
-
-
-@jax.jit
-def _redirected(update: Array, new: Array, allowed: Array) -> Array:
-    return update + shard_like(difference(allowed, new), update) if is_narrow(new) else update
-
-
-@jax.jit
-def _nudged(update: Array, new: Array, allowed: Array) -> Array:
-    """`update`, a last digit further where its rounding would leave the parameter out of bounds."""
-    if jnp.iscomplexobj(update):
-        return update
-    rounded = widen(narrowed(update, new.dtype))
-    inwards = jnp.sign(shard_like(difference(allowed, new), update))
-    step = jax.lax.stop_gradient(inwards * abs(rounded) * float(jnp.finfo(new.dtype).eps))
-    return jnp.where(abs(step) > 0, rounded + step, update)
+    return projected
 
 
 def _fault_in(result: Any, param: Array) -> str | None:

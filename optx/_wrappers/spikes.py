@@ -1,4 +1,4 @@
-"""Skipping steps whose gradient norm or loss is far above those before it."""
+"""A guard that skips steps whose gradient norm or loss is far above those before it."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
@@ -11,28 +11,21 @@ from jax.typing import DTypeLike
 from optx._arrays.arithmetic import clamp
 from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import cast, largest, scalar_dtype
-from optx._arrays.sharding import sum_over_shards, vary_like
-from optx._config.arguments import AxisName, OneOf, Scheduled, Tree, Whole, Within
+from optx._arrays.sharding import sum_over_shards
+from optx._config.arguments import AxisName, OneOf, Scheduled, Whole, Within
 from optx._core.chain import Inner
-from optx._core.flow import REINITIALISE, Extension, Flow, RunStep
-from optx._core.link import Sequential
-from optx._core.order import Trait
+from optx._core.checker import Trait
+from optx._core.flow import Flow
+from optx._core.plan import REINITIALISE, Plan
 from optx._core.records import State, record, walk
-from optx._core.shards import check_axis_name
 from optx._optax.states import optax_kind
 from optx._stored import stored
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, is_array, is_trainable
-from optx._wrappers.guards import (
-    Guard,
-    guarded,
-    has_valid_weight,
-    no_skips,
-    on_all_devices,
-    skip_metrics,
-    tally,
-)
-from optx._wrappers.skipping import call_of
+from optx._trees.leaves import Arrays, is_array, is_trainable
+from optx._wrappers.guards import Guard, no_skips, on_all_devices, skip_metrics
+
+# The least deviation, as a share of the mean. Without one, rounding would be a spike in a signal
+# that has been constant.
+_LEAST_NOISE = 1e-6
 
 
 @stored
@@ -62,34 +55,6 @@ class SpikeState(NamedTuple):
 
     def metrics(self) -> dict[str, Array]:
         return skip_metrics(self)
-
-
-class OwnValue(Extension):
-    """Says that `value=` is not the caller's: `make_step` has supplied it for another link."""
-
-
-class _WhoseValue(Extension):
-    @staticmethod
-    def around_step(
-        run: RunStep, links: Sequential, flow: Flow, state: Tree
-    ) -> tuple[Leaves, Tree]:
-        if flow.extra.get("value") is None or flow.find(OwnValue):
-            return run(flow, state)
-        has_plateau = any(optax_kind(node) == "plateau" for _, node in walk(state))
-        windows = [x._sequential for x in links.all if x._traits & Trait.WINDOWS]
-        if has_plateau or links.having(Trait.CUTS_RATE):
-            _check_said(links, "which reduce_on_plateau reads too")
-        for window in windows:
-            _check_said(window, "which inside accumulate is only the last call's")
-        return run(flow, state)
-
-
-def _check_said(links: Sequential, doubt: str) -> None:
-    if any(isinstance(x, skip_spikes) and x.watch is None for x in links.all):
-        raise ValueError(
-            f"skip_spikes would judge value=, {doubt}, in place of the gradient norm. Say which is "
-            'meant with watch="norm" or "value", which keep its state, or with watch="both".'
-        )
 
 
 class skip_spikes(Guard):
@@ -136,90 +101,108 @@ class skip_spikes(Guard):
         return ("value",) if self.watch in ("value", "both") else ()
 
     @property
-    def _extensions(self) -> tuple[Extension, ...]:  # type: ignore[override]
-        return (_WhoseValue(), *super()._extensions)
-
-    @property
     def _shape(self) -> tuple[int, ...]:
         """Of the history, which has a row for each signal if there are two."""
         return (2, self.window) if self.watch == "both" else (self.window,)
 
-    def _init(self, layout: Layout, params: Leaves) -> SpikeState:
-        dtypes = (scalar_dtype(params), bool, bool)
+    def _first_record(self, params: Arrays, inner: State) -> SpikeState:
+        dtypes = (scalar_dtype(params.values()), bool, bool)
         history = History(*(jnp.zeros(self._shape, dtype) for dtype in dtypes))
-        inner = self._inside.init(layout, params)
-        state = SpikeState(counter(), *no_skips(), jnp.zeros((), bool), history, inner)
-        return vary_like(state, params, self.axis_name)
+        return SpikeState(counter(), *no_skips(), jnp.zeros((), bool), history, inner)
 
-    def _run(self, flow: Flow, state: SpikeState) -> tuple[Flow, SpikeState]:
-        history, dtype = state.history, state.history.values.dtype
-        if history.values.shape != self._shape:
+    def _check(self, plan: Plan, state: SpikeState) -> None:
+        if (values := state.history.values).shape != self._shape:
             raise ValueError(
                 f"skip_spikes has window={self.window} and watch={self.watch!r}, but its state has "
-                f"a window of {history.values.shape[-1]} and {history.values.ndim} signal(s). "
-                + REINITIALISE
+                f"a window of {values.shape[-1]} and {values.ndim} signal(s). {REINITIALISE}"
             )
-        check_axis_name(self._name, flow, self.axis_name)
-        flow, norm = flow.measured(self.axis_name)
-        is_finite = jnp.isfinite(norm.scaled) & on_all_devices(
-            has_valid_weight(self, flow), self.axis_name
-        )
-        signals = [_Signal(norm.value, self._on_any_device(call_of(flow).has_data), _LEAST_NOISE)]
-        if value := self._value(flow, dtype):
-            is_finite &= jnp.isfinite(value.size) | ~value.exists
-            signals = [*signals, value] if self.watch == "both" else [value]
-
-        watches_value = jnp.full_like(state.watches_value, value is not None)
-        is_comparable = watches_value == state.watches_value
-        history = history._replace(is_filled=history.is_filled & is_comparable)
-        sigmas = at_step("skip_spikes: sigmas", self.sigmas, state.steps, dtype)
-        is_spike, history = _judge_all(history, signals, is_finite, sigmas)
-        passes = is_finite & ~is_spike
-
-        flow, inner = guarded(passes, self, flow, lambda x: self._inside.run(x, state.inner))
-        steps = jnp.where(passes, safe_increment(state.steps), state.steps)
-        return flow, SpikeState(steps, *tally(passes, state), watches_value, history, inner)
-
-    def _value(self, flow: Flow, dtype: DTypeLike) -> _Signal | None:
-        watches_norm = self.watch == "norm" or (self.watch is None and flow.find(OwnValue))
-        value = None if watches_norm else flow.scalar(self._name, "value")
+        value = plan.scalar(self, "value") if self._may_watch_value(plan) else None
         if value is None and self.watch in ("value", "both"):
             raise TypeError(
                 f"skip_spikes(watch={self.watch!r}) needs value= in each call, such as the loss: "
                 "step(grads, params, state, value=loss)."
             )
+        if (
+            value is not None
+            and self.watch is None
+            and (other_use := self._other_use_of_value(plan))
+        ):
+            raise ValueError(
+                f"skip_spikes would judge value=, {other_use}, in place of the gradient norm. Say "
+                'which is meant with watch="norm" or "value", which keep its state, or with '
+                'watch="both".'
+            )
+
+    def _may_watch_value(self, plan: Plan) -> bool:
+        """By default it does, unless `make_step` has supplied the value for another link."""
+        return not plan.supplies_value if self.watch is None else self.watch != "norm"
+
+    def _other_use_of_value(self, plan: Plan) -> str | None:
+        """Why `value=` may not be meant for this link."""
+        is_ours = any(Trait.CUTS_RATE in place.link._tags for place in plan.links)
+        if is_ours or any(optax_kind(node) == "plateau" for _, node in walk(plan.state)):
+            return "which reduce_on_plateau reads too"
+        windows = (place.link for place in plan.links if Trait.WINDOWS in place.link._tags)
+        if any(link is self for window in windows for link in window._chain.all):
+            return "which inside accumulate is only the last call's"
+        return None
+
+    def _judge(
+        self, flow: Flow, state: SpikeState, is_valid: Array
+    ) -> tuple[Flow, Array, SpikeState]:
+        history, dtype = state.history, state.history.values.dtype
+        flow, norm = flow.measured(self.axis_name)
+        is_finite = jnp.isfinite(norm.scaled) & on_all_devices(is_valid, self.axis_name)
+        signals = [_Signal(norm.value, self._on_any_device(flow.has_data), _LEAST_NOISE)]
+        if value := self._value(flow, dtype):
+            is_finite &= jnp.isfinite(value.size) | ~value.exists
+            signals = [*signals, value] if self.watch == "both" else [value]
+
+        # A history of norms says nothing about values, so a change of signal empties it.
+        watches_value = jnp.full_like(state.watches_value, value is not None)
+        is_comparable = watches_value == state.watches_value
+        history = history._replace(is_filled=history.is_filled & is_comparable)
+        sigmas = at_step("skip_spikes: sigmas", self.sigmas, state.steps, dtype)
+        is_spike, history = _find_spikes(history, signals, is_finite, sigmas)
+
+        passes = is_finite & ~is_spike
+        steps = jnp.where(passes, safe_increment(state.steps), state.steps)
+        return (
+            flow,
+            passes,
+            state._replace(steps=steps, watches_value=watches_value, history=history),
+        )
+
+    def _value(self, flow: Flow, dtype: DTypeLike) -> _Signal | None:
+        value = flow.extra.get("value") if self._may_watch_value(flow.plan) else None
         if value is None:
             return None
         is_inexact = is_array(value) and is_trainable(value)
         spacing = float(jnp.finfo(value.dtype).eps) if is_inexact else 0.0
         # A sum is as good as a mean, since the test does not depend on the scale.
         size = sum_over_shards(cast(value, dtype), self.axis_name)
-        has_value = call_of(flow).has_value
-        exists = on_all_devices(True if has_value is None else has_value, self.axis_name)
+        exists = on_all_devices(True if flow.has_value is None else flow.has_value, self.axis_name)
         return _Signal(size, exists, max(spacing, _LEAST_NOISE))
 
     def _on_any_device(self, flag: Array | None) -> Array:
         return jnp.asarray(True) if flag is None else ~on_all_devices(~flag, self.axis_name)
 
 
-# The least deviation, as a share of the mean. Without one, rounding would be a spike in a signal
-# that has been constant.
-_LEAST_NOISE = 1e-6
-
-
 @jax.jit
-def _judge_all(
+def _find_spikes(
     history: History, signals: list[_Signal], is_finite: Array, sigmas: Array
 ) -> tuple[Array, History]:
     """Whether any signal is a spike, and the history with this step."""
     if len(signals) == 1:
-        return _judge(history, signals[0], is_finite, sigmas)
+        return _find_spike(history, signals[0], is_finite, sigmas)
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *signals)
-    is_spike, history = jax.vmap(_judge, (0, 0, None, None))(history, stacked, is_finite, sigmas)
+    is_spike, history = jax.vmap(_find_spike, (0, 0, None, None))(
+        history, stacked, is_finite, sigmas
+    )
     return is_spike.any(), history
 
 
-def _judge(
+def _find_spike(
     history: History, signal: _Signal, is_finite: Array, sigmas: Array
 ) -> tuple[Array, History]:
     dtype, counts = history.values.dtype, is_finite & signal.exists

@@ -70,10 +70,10 @@ def test_a_missing_name_says_what_to_write(name, hint):
 
 
 def test_each_hint_into_optax_leads_somewhere():
-    from optx._optax import missing
+    from optx._optax import names as hints
 
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        for module, names in ((optax, missing._IN_OPTAX), (optax.contrib, missing._IN_CONTRIB)):
+        for module, names in ((optax, hints._IN_OPTAX), (optax.contrib, hints._IN_CONTRIB)):
             assert [n for n in names.split() if not hasattr(module, n) or hasattr(optx, n)] == []
 
 
@@ -97,7 +97,7 @@ def test_the_adapter_is_optaxs_own_class_and_passes_keywords_on():
 def test_help_shows_plain_signatures():
     assert "b1: float = 0.9" in str(inspect.signature(optx.adamw))
     public = [
-        x for x in map(vars(optx).get, optx.__all__) if inspect.isroutine(x) or type(x) is type
+        x for x in map(vars(optx).get, optx.__all__) if inspect.isroutine(x) or inspect.isclass(x)
     ]
     noisy = [
         x

@@ -1,5 +1,8 @@
 """A step goes down the loss, and a chain that would climb it is refused."""
 
+import contextlib
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,3 +63,43 @@ def test_a_step_uphill_is_refused(tx, hint):
 def test_a_later_link_may_supply_the_rate(tx):
     params, _ = tx.step(PAIR, PAIR, tx.init(PAIR))
     assert (params[0] < 1).all() and (params[1] <= 1).all()
+
+
+LINKS = {
+    "rate": optx.sgd(0.01),
+    "no rate": optx.adam(None),
+    "direction": optx.scale_by_adam(),
+    "positive": optx.scale(0.5),
+    "clip": optx.clip(1.0),
+}
+
+
+def test_step_refuses_exactly_the_chains_that_climb():
+    """On p²/2 from 1, `update` shows which way each chain of up to three links really goes."""
+    for names in (x for n in (1, 2, 3) for x in itertools.product(LINKS, repeat=n)):
+        if not {"rate", "no rate", "direction"} & {*names}:  # a clip alone is no optimizer
+            continue
+        tx, one = optx.chain(*map(LINKS.get, names)), jnp.ones(())
+        state = tx.init(one)
+        with jax.disable_jit():
+            climbs = tx.update(one, state, one)[0] > 0
+        with pytest.raises(ValueError, match="would climb") if climbs else contextlib.nullcontext():
+            jax.eval_shape(tx.step, one, one, state)
+
+
+def test_a_users_own_factor_may_negate_a_direction():
+    class negated(optx.Rule):
+        only_rescales = True
+
+        @staticmethod
+        def apply(g, p, slots, h):
+            return -g
+
+    tx = optx.chain(optx.scale_by_adam(), negated())
+    assert (tx.step(PAIR, PAIR, tx.init(PAIR))[0][0] < 1).all()
+
+
+def test_a_traced_number_keeps_the_sign_that_it_was_injected_with():
+    tx = optx.inject_hyperparams(lambda x: optx.chain(optx.scale_by_adam(), optx.scale(x)))(0.1)
+    with pytest.raises(ValueError, match="would climb"):
+        jax.jit(tx.step)(PAIR, PAIR, tx.init(PAIR))

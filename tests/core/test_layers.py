@@ -12,11 +12,10 @@ import pytest
 import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
-LAYERS = "_stored _config _trees _arrays _core _matrix _parts _optax _schedules _rules _wrappers"
-LAYERS = [*LAYERS.split(), "_smooth", "_inspect", "_carry_over"]
-LAYERS += ["_compile", "_training", "_plot", "plot"]
-# A function may import these when it is called, even from a lower layer.
-ON_DEMAND = ("optx._compile", "optx._matrix.stages", "optx._optax", "optx._parts.rows")
+LAYERS = """
+    _stored _config _trees _arrays _compile _optax _core _schedules _rules _wrappers _smooth
+    _inspect _carry_over _training _plot plot __init__ _check __main__
+"""
 HARDWARE = re.compile(
     r"(?<![a-z])(cpu|gpu|tpu|cuda|rocm|nvidia|xla|llvm|mosaic|triton|cublas|cusolver|lapack)s?"
     r"(?![a-z])|default_backend|platform_dependent|\.platform\b|device_kind|optimization_barrier",
@@ -34,9 +33,9 @@ def read_modules(root):
     }
 
 
-def imports_of(source, modules=(), nodes=ast.walk):
-    """Every module that `source` imports, by default inside functions too."""
-    for node in nodes(ast.parse(source)):
+def imports_of(source, modules=()):
+    """Every module that `source` imports, inside functions too."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -46,11 +45,7 @@ def imports_of(source, modules=(), nodes=ast.walk):
 
 
 def import_graph(modules):
-    def imported(source):
-        late = {x for x in imports_of(source, modules) if not x.startswith(ON_DEMAND)}
-        return {*imports_of(source, modules, ast.iter_child_nodes), *late} & modules.keys()
-
-    return {name: imported(source) for name, source in modules.items()}
+    return {name: {*imports_of(x, modules)} & modules.keys() for name, x in modules.items()}
 
 
 def assert_acyclic(graph):
@@ -77,11 +72,9 @@ def test_a_cycle_inside_a_folder_would_be_seen(closing):
 
 def test_imports_between_layers_point_one_way():
     def depth(module):
-        return [*LAYERS, "", "_check", "__main__"].index([*module.split("."), ""][1])
+        return LAYERS.split().index([*module.split("."), "__init__"][1])
 
-    late = ("optx._matrix.stages", "optx._matrix.stacks")  # these load on first use themselves
-    edges = ((a, b) for a, imported in GRAPH.items() for b in imported if a not in late)
-    assert not [(a, b) for a, b in edges if depth(b) > depth(a)]
+    assert not [(a, b) for a, imported in GRAPH.items() for b in imported if depth(b) > depth(a)]
 
 
 def test_nothing_imports_optax_or_the_insides_of_jax():
@@ -115,10 +108,24 @@ print(optx.summary(tx, params))
     assert b"lookahead" in subprocess.check_output([sys.executable, "-c", code])
 
 
-@pytest.mark.parametrize("module", ["flow", "link", "rule.rule"])
-def test_the_shared_types_name_no_feature(module):
-    features = r"Rows|host memory|offload|layer|matri[xc]|Optax|frozen part|weight="
-    assert not re.findall(features, MODULES[f"optx._core.{module}"])
+def runs():
+    """Every `run` that a link binds, with the module that defines it."""
+    for name, source in MODULES.items():
+        if name.startswith(("optx._core", "optx._rules", "optx._wrappers", "optx._smooth")):
+            functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
+            yield from ((name, x) for x in functions if x.name in ("run", "_run"))
+
+
+def test_no_run_raises_or_reads_a_trait():
+    assert len(list(runs())) > 15
+    for name, function in runs():
+        assert not any(isinstance(x, ast.Raise) for x in ast.walk(function)), name
+        assert not re.search(r"Trait|_traits|_tags|\.having\(", ast.unparse(function)), name
+
+
+@pytest.mark.parametrize("link", ["ema", "lookahead", "project"])
+def test_a_link_that_lands_never_asks_which_exit_it_has(link):
+    assert not re.search(r"is_exact|STEP|UPDATE", MODULES[f"optx._wrappers.{link}"])
 
 
 def without_docstrings(source):

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optx
-from optx._matrix.spread import Spread
+from optx._core.rule.stacks import Spread
 from tests.helpers import apart, assert_close, random_tree
 
 # Five of one shape, which no mesh here divides, and one of another.

@@ -9,8 +9,10 @@ from jax.experimental import io_callback
 
 import optx
 from optx._core.chain import Inner, Wrapper
-from optx._wrappers.masked import MaskedState
-from optx._wrappers.precision import MasterState
+from optx._core.checker import Effect
+from optx._core.link import Node
+from optx._wrappers.groups import MaskedState
+from optx._wrappers.precision import RoundingState
 from tests.helpers import VIEWS, assert_close, assert_same_bits, operations, random_tree
 from tests.platforms import as_on
 
@@ -55,24 +57,32 @@ class halved(Wrapper):
 
     inner: Inner
     _record = MaskedState
+    _effect = Effect.RESIZES
 
-    def _init(self, layout, params):
-        return MaskedState(self._inside.init(layout, params))
+    def _bind(self, plan, leaves):
+        inner = self._inside.bind(plan, leaves)
 
-    def _run(self, flow, state):
-        flow, inner = self._inside.run(flow, state.inner)
-        return flow.replace(updates=[u / 2 for u in flow.updates]), MaskedState(inner)
+        def run(flow, state):
+            flow, new = inner.run(flow, state.inner)
+            return flow.times(0.5), MaskedState(new)
+
+        return Node(inner.leaves, run, lambda params: MaskedState(inner.init(params)))
 
 
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize(
     "wrap",
-    [optx.skip_nonfinite, optx.record_norms, optx.master_weights, lambda x: optx.accumulate(x, 1)],
+    [optx.skip_nonfinite, optx.record_norms, lambda x: optx.accumulate(x, 1)],
 )
 def test_a_wrapper_that_edits_the_updates_of_its_links(wrap, view, jit):
     tx, step = halved(wrap(optx.sgd(1.0))), jax.jit(view, static_argnums=0) if jit else view
     assert_close(step(tx, -jnp.ones(2), jnp.ones(2), tx.init(jnp.ones(2)))[0], np.full(2, 1.5))
+
+
+def test_that_wrapper_cannot_edit_an_update_that_has_landed():
+    with pytest.raises(ValueError, match="master_weights has already settled"):
+        halved(optx.master_weights(optx.sgd(1.0))).init(jnp.ones(2))
 
 
 @pytest.mark.parametrize(
@@ -161,25 +171,31 @@ def link(update, init=lambda params: ()):
     return optx.GradientTransformation(init, lambda g, state, params=None: update(g, state))
 
 
-class remembers(Wrapper):
-    """Edits its own tree and the state inside, and knows nothing of guards."""
+class shifts(Wrapper):
+    """Moves the parameters and counts its steps, and knows nothing of guards."""
 
     inner: Inner
-    _record = MasterState
+    _record = RoundingState
+    _effect = Effect.LANDS
 
-    def _init(self, layout, params):
-        return MasterState(layout.build(params), self._inside.init(layout, params))
+    def _bind(self, plan, leaves):
+        inner = self._inside.bind(plan, leaves)
 
-    def _run(self, flow, state):
-        flow, inner = self._inside.run(flow, state.inner)
-        flow = flow.moved_to([p + 1 for p in flow.new_params()])
-        return flow, jax.tree.map(lambda x: x + 1, MasterState(state.master, inner))
+        def run(flow, state):
+            flow, new = inner.run(flow, state.inner)
+            flow = flow.land(leaves)
+            results = flow.results_at({i: p + 1 for i, p in flow.held(leaves).items()})
+            return flow.with_results(results), RoundingState(state.draws + 1, new)
+
+        return Node(leaves, run, lambda params: RoundingState(jnp.int32(0), inner.init(params)))
 
 
-def test_a_guard_holds_a_new_link_back_by_default():
-    tx, params = optx.skip_nonfinite(remembers(optx.adam(0.1))), jnp.ones(2)
-    state = tx.init(params)
-    kept, later = jax.jit(tx.step)(params * jnp.nan, params, state)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_guard_holds_back_the_counters_and_the_moves_of_a_new_link(view):
+    tx, params = optx.skip_nonfinite(shifts(optx.adam(0.5))), jnp.ones(2)
+    step, state = jax.jit(view, static_argnums=0), tx.init(params)
+    assert_close(step(tx, params, params, state)[0], np.full(2, 1.5))
+    kept, later = step(tx, params * jnp.nan, params, state)
     assert_same_bits((kept, later["skip_nonfinite"].inner), (params, state["skip_nonfinite"].inner))
 
 

@@ -1,3 +1,7 @@
+import abc
+import inspect
+import pickle
+import re
 import subprocess
 import sys
 
@@ -29,3 +33,19 @@ def test_nothing_is_public_by_accident():
 def test_importing_loads_no_optional_package():
     code = "import sys, optx; print({'optax', 'matplotlib', 'flax', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_notebook_can_show_the_source_of_every_public_name():
+    for name in optx.__all__:
+        item = getattr(optx, name)
+        if getattr(item, "__name__", None) == name:
+            assert re.search(rf"^(class|def) {name}\b", inspect.getsource(item), re.MULTILINE), name
+
+
+class abstract_rule(optx.sgd, abc.ABC):
+    """A user's subclass, which may be an abstract base class too."""
+
+
+def test_a_users_subclass_is_pickled_under_its_own_name():
+    assert pickle.loads(pickle.dumps(abstract_rule)) is abstract_rule
+    assert pickle.loads(pickle.dumps(abstract_rule(0.1))) == abstract_rule(0.1) != optx.sgd(0.1)

@@ -34,5 +34,5 @@ def test_schedule_free_keeps_its_average_when_b1_changes():
 
 
 def test_no_foreign_link_may_follow_schedule_free():
-    with pytest.raises(ValueError, match="its own copy"):
+    with pytest.raises(ValueError, match="own copy of the weights"):
         optx.chain(optx.schedule_free_adamw(), optax.scale(0.5))

@@ -4,24 +4,21 @@ The choice is made at lowering, so a program exported for a TPU on a CPU host ge
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from optx._arrays.backends import cpu
+from optx._arrays.backends.accelerators import GPU, TPU
 from optx._arrays.backends.base import Backend, Reduction
-from optx._arrays.backends.gpu import GPU
-from optx._arrays.backends.tpu import TPU
 from optx._arrays.branching import branch, select
-from optx._arrays.host import is_on_host
 from optx._arrays.scopes import Mark, scope
 from optx._arrays.sharding import is_explicit, varying_axes
 from optx._arrays.squares import Norm
-from optx._config.arguments import Tree, is_staging, is_traced
-from optx._trees.leaves import Leaves
+from optx._config.arguments import Tree, is_traced
+from optx._trees.leaves import Arrays
 
 T = TypeVar("T")
 
@@ -49,25 +46,6 @@ def cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[],
         return dispatch(lambda backend: backend.cond, condition, then, otherwise)
 
 
-def costly_cond(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """Branches on every platform, for work that is dear and mostly skipped."""
-    if not is_traced(condition) or not is_explicit(otherwise()):
-        return branch(condition, then, otherwise)
-    if not is_staging():
-        return select(condition, then, otherwise)
-    if any(map(is_on_host, jax.tree.leaves(otherwise()))):
-        return branch(condition, then, otherwise)
-    from optx._compile.meshes import sharded_branch
-
-    return sharded_branch(jnp.asarray(condition), then, otherwise)
-
-
-def collective_cond(condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    if not is_traced(condition) or is_explicit(otherwise()):
-        return costly_cond(condition, then, otherwise)
-    return dispatch(lambda backend: backend.collective_cond, condition, then, otherwise)
-
-
 def joint_norm(arrays: list[Array], together: bool = True, in_passing: bool = False) -> Norm:
     with scope(Mark.NORM):
         return _joint_norm(arrays, together, in_passing)
@@ -82,17 +60,16 @@ def reduce(plain: Reduction, careful: Reduction, x: Array) -> Array:
     return dispatch(lambda backend: backend.reduce, plain, careful, x)
 
 
-def spread_scalar(x: Array, leaves: Leaves) -> Leaves:
+def spread_scalar(x: Array, leaves: Arrays) -> Arrays:
     """`x` for each leaf, in a form that lets small leaves of one shape share a kernel.
 
     A large leaf keeps its own, since a launch is a small part of its time.
     """
-    sizes = (getattr(leaf, "size", None) for leaf in leaves)
-    is_small = [isinstance(size, int) and size < _SMALL for size in sizes]
-    if sum(is_small) < 2 or not is_traced(x):
-        return [x] * len(leaves)
-    shared = dispatch(lambda backend: backend.scalar_for_small_leaves, x)
-    return [shared if small else x for small in is_small]
+    own = dict.fromkeys(leaves, x)
+    small = [i for i, leaf in leaves.items() if isinstance(leaf.size, int) and leaf.size < _SMALL]
+    if len(small) < 2 or not is_traced(x):
+        return own
+    return own | dict.fromkeys(small, dispatch(lambda backend: backend.scalar_for_small_leaves, x))
 
 
 def before_writing(read: Callable[[], T]) -> T:
@@ -103,13 +80,9 @@ def before_writing(read: Callable[[], T]) -> T:
     return dispatch(lambda backend: backend.finish_first, read)
 
 
-def leaf_keys(key: Array | None, leaves: Leaves) -> Leaves:
-    """A key for rounding each of the leaves that are present."""
-    count = sum(leaf is not None for leaf in leaves)
-    if key is None or not count:
-        return [None] * len(leaves)
-    keys = iter(_split_key(key, count))
-    return [None if leaf is None else next(keys) for leaf in leaves]
+def leaf_keys(key: Array, leaves: Collection[int]) -> Arrays:
+    """A key for rounding each of some leaves."""
+    return dict(zip(leaves, _split_key(key, len(leaves)))) if leaves else {}
 
 
 @jax.jit(static_argnums=1)

@@ -2,39 +2,33 @@
 
 import collections
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 from jax.extend.core import ClosedJaxpr, Var
 
 from optx._compile.jaxprs import Atom, Traced, has_axes, passed_through
 from optx._compile.native import build
-from optx._compile.native.runner import LoopLayout as Plan
-from optx._compile.native.runner import NativeCall as Call
-from optx._compile.native.runner import obstacle
+from optx._compile.native.runner import LoopLayout, NativeCall, obstacle
 from optx._config.arguments import Tree
-from optx._core.boundary import enter
-from optx._core.link import Link
-from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves, mask_leaves
-from optx._wrappers.fused import NativeLoops
+from optx._trees.leaves import Arrays
 
 _Owners = frozenset[int]  # the positions of the leaves that an array was computed from
 _NATIVE = "runs natively on a CPU for"
 
 
-def roles(tx: Link, layout: Layout, params: Leaves, state: Tree) -> dict[str, Leaves]:
+def roles(
+    step: Callable[[Arrays, Arrays, Tree], Tree], params: Arrays, state: Tree
+) -> Mapping[str, Collection[int]]:
+    """What `fused` would do for which leaves. `step(grads, params, state)` is the ordinary one."""
     found: dict[str, set[int]] = collections.defaultdict(set)
 
-    def trace(grads: Leaves, params: Leaves, state: Tree) -> None:
-        extra = dict.fromkeys(tx._sequential.keywords & {"value", "weight"}, 1.0)
-        start = enter(layout.build(grads), layout.build(params), extra, True)
-        links = [x for x in tx._sequential.extensions if not isinstance(x, NativeLoops)]
-        traced = Traced(lambda: tx._results(start.extended(*links), state))
+    def trace(grads: Arrays, params: Arrays, state: Tree) -> None:
+        traced = Traced(lambda: step(grads, params, state))
         if reason := obstacle(traced.jaxpr):
             raise build.BuildError(reason)
         build.identify(build.compiler())
-        owner = {id(x): i for column in (grads, params) for i, x in enumerate(column)}
+        owner = {id(x): i for arrays in (grads, params) for i, x in arrays.items()}
         owners = [frozenset([owner[id(x)]] if id(x) in owner else []) for x in traced.args]
         for reason, leaves in _verdicts(traced.jaxpr, owners):
             found[_NATIVE if reason is None else _left(reason)] |= leaves
@@ -47,7 +41,7 @@ def roles(tx: Link, layout: Layout, params: Leaves, state: Tree) -> dict[str, Le
     except (NameError, TypeError):
         return {"cannot tell, without the step's axis names and keywords, how it runs for": params}
     found[_NATIVE] -= set().union(*(x for role, x in found.items() if role != _NATIVE))
-    return {k: mask_leaves(params, (i in x for i in range(len(params)))) for k, x in found.items()}
+    return found
 
 
 def _left(reason: str) -> str:
@@ -56,7 +50,7 @@ def _left(reason: str) -> str:
 
 def _verdicts(jaxpr: ClosedJaxpr, given: Sequence[_Owners]) -> Iterator[tuple[str | None, _Owners]]:
     """For each leaf's function, why it is not native, or None if it is."""
-    plan = Plan(jaxpr, {})
+    plan = LoopLayout(jaxpr, {})
     owners = dict(zip(plan.program.inputs, given))
 
     def of(*atoms: Atom) -> _Owners:
@@ -72,5 +66,5 @@ def _verdicts(jaxpr: ClosedJaxpr, given: Sequence[_Owners]) -> Iterator[tuple[st
         for leaf in stage.leaves:
             call, leaves = plan.call_for(leaf), of(*leaf.inputs)
             owners |= dict.fromkeys(leaf.outputs, leaves)
-            if isinstance(call, Call) or str(call):
-                yield None if isinstance(call, Call) else str(call), leaves
+            if isinstance(call, NativeCall) or str(call):
+                yield None if isinstance(call, NativeCall) else str(call), leaves

@@ -1,4 +1,8 @@
-"""From a rule's arguments to each leaf's `h`: schedules, the pinned rate, masks and routes."""
+"""From a rule's arguments to each leaf's `h`.
+
+Masks and routes differ from leaf to leaf, and are matched to the leaves when the rule is bound.
+Schedules and the pinned rate are the same for all leaves, and are worked out once in each step.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -12,35 +16,33 @@ from jax.typing import ArrayLike, DTypeLike
 from optx._arrays.arithmetic import safe_divide
 from optx._arrays.counters import at_step, finite_or_zero
 from optx._arrays.dtypes import cast
-from optx._config.arguments import Bound, Within
+from optx._config.arguments import Bound, Within, may_be_input
 from optx._config.base import check_in
-from optx._core.rule.hooks import RuleHooks
-from optx._core.rule.hyper import Hyper, extended
+from optx._core.rule.hooks import Hyper, RuleHooks
 from optx._core.rule.state import RuleState, rate_in_force
-from optx._stored import is_ours
+from optx._stored import is_builtin
 from optx._trees.layout import Layout
-from optx._trees.leaves import Leaves
-from optx._trees.paths import show
+from optx._trees.leaves import Arrays
 
 _DECAY_MASKS = ("mask", "weight_decay_mask")
 # For each argument that differs from leaf to leaf, its value at every leaf.
-PerLeaf: TypeAlias = dict[str, list[Any]]
+PerLeaf: TypeAlias = dict[str, Arrays]
 
 
 def per_leaf_values(
-    rule: type[RuleHooks], arguments: Mapping[str, Any], layout: Layout, leaves: Leaves
+    rule: type[RuleHooks], arguments: Mapping[str, Any], layout: Layout, leaves: Arrays
 ) -> PerLeaf:
+    """The masks, and the `leaf_arguments`, matched to the leaves."""
     values: PerLeaf = {}
     for name, spec in arguments.items():
         label = f"{rule.__name__}: {name}"
         if name in rule.leaf_arguments:
             values[name] = layout.spread(spec, label, leaves)
-            for i, leaf in enumerate(leaves):
+            for i, value in values[name].items():
                 try:
-                    if leaf is not None:
-                        values[name][i] = rule.leaf_arguments[name](values[name][i], leaf.shape)
+                    values[name][i] = rule.leaf_arguments[name](value, leaves[i].shape)
                 except (TypeError, ValueError) as error:
-                    raise type(error)(f"{label} at {show(layout.paths[i])} {error}") from None
+                    raise type(error)(f"{label} at {layout.show(i)} {error}") from None
         elif name == "mask" or name.endswith("_mask"):
             values[name] = layout.mask(spec, label, leaves, arrays=name in _DECAY_MASKS)
     return values
@@ -69,33 +71,27 @@ def _in_proportion(rate: ArrayLike, own: ArrayLike, pinned: Array) -> Array:
     return jnp.where(pinned < 0, 1, safe_divide(pinned, own, pinned > 0)) * rate
 
 
-def as_inputs(rule: type[RuleHooks], h: Hyper, dtype: DTypeLike) -> None:
-    """Without `jit`, makes arrays of the numbers in `h`, so that a new value is no new program.
+def as_inputs(rule: Any, h: Hyper, dtype: DTypeLike) -> None:
+    """For a step that runs operation by operation, makes arrays of the numbers in `h`.
 
-    That is safe only for arguments that the rule itself declares may be traced. Zero stays, since
-    it switches a term off, and so does a decay near 1, whose complement needs double precision.
+    A new value is then no new program. That is safe only for arguments that the rule itself
+    declares may be traced.
     """
     for name, annotation in inspect.get_annotations(rule).items():
         value = vars(h).get(name)
-        is_number = isinstance(value, float) and value != 0 and not 0.99 <= value < 1
-        if is_number and (
-            (name == "step_size" and is_ours(rule))
-            or isinstance(check_in(annotation, value), Within)
-        ):
-            setattr(h, name, jnp.asarray(value, dtype))
+        if may_be_input(value) and value is not rule._declared[name].default:
+            is_factor = name == "step_size" and is_builtin(rule)
+            if is_factor or isinstance(check_in(annotation, value), Within):
+                setattr(h, name, jnp.asarray(value, dtype))
 
 
 def without_overflows(rule: Any, h: Hyper) -> None:
     """Keeps each of the rule's schedules finite, except a bound, for which infinity is right."""
     for name, field in rule._declared.items():
-        is_known = name == "learning_rate" or (is_ours(rule) and field.type != Bound)
+        is_known = name == "learning_rate" or (is_builtin(rule) and field.type != Bound)
         if is_known and isinstance(x := vars(h).get(name), Array) and x.dtype.kind == "f":
             setattr(h, name, finite_or_zero(x))
 
 
-def for_each_leaf(h: Hyper, per_leaf: PerLeaf, leaves: Leaves) -> dict[int, Hyper]:
-    return {
-        i: extended(h, {name: values[i] for name, values in per_leaf.items()})
-        for i, leaf in enumerate(leaves)
-        if leaf is not None
-    }
+def for_leaf(h: Hyper, per_leaf: PerLeaf, i: int) -> Hyper:
+    return Hyper(**vars(h) | {name: values[i] for name, values in per_leaf.items()})

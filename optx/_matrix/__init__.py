@@ -1,1 +1,0 @@
-"""Rules that work on whole matrices, such as Muon and SOAP."""

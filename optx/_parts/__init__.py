@@ -1,1 +1,0 @@
-"""Steps on part of a leaf: what is not frozen, or the rows of a `Rows`."""

@@ -1,1 +1,0 @@
-"""A loss and an optimizer as one training step."""

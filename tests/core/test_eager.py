@@ -1,0 +1,139 @@
+"""Without `jit`, a step is one compiled call, which is never stale and keeps nothing alive."""
+
+import gc
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optx
+from optx._core import eager
+from tests.helpers import VIEWS, assert_close, gradients, random_tree, recipe, train
+
+PARAMS, ONES = random_tree(), jnp.ones(2)
+
+
+def loop(tx, view, steps=3):
+    params, state = PARAMS, tx.init(PARAMS)
+    for grads in gradients(steps):
+        params, state = view(tx, grads, params, state)
+    return params, state
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_it_gives_what_a_jitted_loop_gives(tx, tags, view):
+    # Narrow state is rounded at random, and one last digit can change the way that it goes.
+    tolerance = 0.05 if tags.narrow_state else 1e-4
+    assert_close(loop(tx, view)[0], train(tx, PARAMS, gradients(3), view)[0], tolerance, tolerance)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_step_is_one_program_and_new_numbers_compile_nothing(view, compilations):
+    def build(x):
+        rule = optx.adamw(x, b1=x, weight_decay=x)
+        return optx.chain(optx.clip_by_global_norm(x), rule, optx.ema(x))
+
+    params = random_tree(shapes=[(3, 7), (11,)])
+    state = build(0.5).init(params)
+    compilations.clear()
+    view(build(0.1), params, params, state)
+    assert len(compilations) == (1 if view is VIEWS[0] else 2)  # `apply_updates` is another
+    compilations.clear()
+    moved = [view(build(x), params, params, state)[0] for x in (0.2, 0.3)]
+    assert not compilations
+    assert_close(moved[1], jax.jit(view, static_argnums=0)(build(0.3), params, params, state)[0])
+
+
+def test_a_number_that_changes_its_sign_is_checked_again():
+    good, bad = (optx.chain(optx.scale_by_adam(), optx.scale(x)) for x in (-0.1, 0.1))
+    assert (good.step(ONES, ONES, good.init(ONES))[0] < 1).all()
+    with pytest.raises(ValueError, match="would climb"):
+        bad.step(ONES, ONES, bad.init(ONES))
+
+
+def test_the_users_code_is_read_afresh_on_every_call():
+    now = {"x": 1.0}
+
+    class scaled(optx.Rule):
+        @staticmethod
+        def apply(g, p, slots, h):
+            return -now["x"] * g
+
+    def is_on(params):
+        return [now["x"] == 1]
+
+    def moves(tx):
+        now["x"] = 1.0
+        state, found = tx.init([ONES]), []
+        for now["x"] in (1.0, 2.0, 1.0):
+            found.append(float(1 - tx.step([ONES], [ONES], state)[0][0][0]))
+        return found
+
+    joined = optx.join_schedules([lambda step: now["x"], optx.constant_schedule(0.0)], [5])
+    lowest = optx.project(lambda p: [jnp.maximum(p[0], 1 - now["x"])])
+    for tx in (
+        optx.sgd(lambda step: now["x"] if step < 5 else 0.0),
+        optx.sgd(joined),
+        optx.inject_hyperparams(optx.sgd)(lambda step: now["x"]),
+        optx.inject_hyperparams(lambda rate: optx.sgd(rate * now["x"]))(1.0),
+        optx.chain(optx.masked(optx.scale(0.5), is_on), optx.sgd(2.0)),
+        optx.chain(optx.sgd(9.0), lowest),
+        optx.chain(optax.sgd(lambda step: now["x"])),
+        scaled(),
+    ):
+        assert moves(tx) == [1, 2, 1], tx
+
+
+def test_a_users_schedule_is_read_at_its_own_links_count():
+    tx = optx.chain(optx.clip(9.0), optx.accumulate(optx.sgd(lambda step: 10.0**step), 2))
+    params, state = 0.0 * ONES, tx.init(ONES)
+    for _ in range(6):
+        params, state = tx.step(-ONES, params, state)
+    assert_close(params, np.full(2, 111))
+
+
+def test_what_does_not_move_comes_back_as_the_same_object():
+    model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
+    grads = eqx.tree_at(lambda m: m.layers[0].bias, eqx.filter(model, eqx.is_array), None)
+    tx = optx.sgd(0.5)
+    new, _ = tx.step(grads, model, tx.init(model))
+    assert new.activation is model.activation and new.layers[0].bias is model.layers[0].bias
+    assert_close(new.layers[0].weight, model.layers[0].weight / 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optx.chain(optax.identity(), tx)])
+def test_no_array_outlives_a_step_even_without_a_collection(wrap):
+    mask, params = jnp.array([True, False]), jnp.ones(2)
+    tx = wrap(optx.skip_nonfinite(optx.accumulate(optx.chain(optx.freeze(mask), recipe()), 1)))
+    state = tx.step(params, params, tx.init(params))[1]
+    gc.collect()
+    gc.disable()
+    try:
+        old = [weakref.ref(x) for x in jax.tree.leaves(state) if x.ndim] + [weakref.ref(params)]
+        tx.step(params, params, state)
+        del state, params
+        assert not any(ref() is not None for ref in old)
+    finally:
+        gc.enable()
+    mask = weakref.ref(mask)
+    del tx
+    gc.collect()
+    assert mask() is None
+
+
+def test_the_cache_is_bounded_and_a_step_donates_nothing():
+    assert eager._program.cache_info().maxsize == 64
+    tx, params = optx.adam(0.1), jnp.ones(2)
+    state = tx.init(params)
+    tx.step(params, params, state)
+    assert not any(x.is_deleted() for x in jax.tree.leaves((params, state)))
+
+
+def test_a_weight_that_makes_no_sense_is_still_refused():
+    tx = optx.accumulate(optx.sgd(1.0), 2, weighted=True)
+    with pytest.raises(ValueError, match=r"weight must be in \[0, inf\)"):
+        tx.step(ONES, ONES, tx.init(ONES), weight=-1)
