@@ -68,6 +68,11 @@ _HISTORY = {
     ("scalars", "weight_sum"): "weight_sum",
     ("scalars", "interpolation"): "b1",
 }
+_MEAN_OR_SUM = (
+    "MultiSteps was saved within a window, and its state does not say whether it holds a mean "
+    "or a sum. It is read as a mean, which is its default. With use_grad_mean=False, resume "
+    "from a state whose mini_step is 0 or 1."
+)
 
 
 class _Proposal(NamedTuple):
@@ -92,7 +97,7 @@ def from_optax(
         if ours.path_of(proposal.key) not in filled
     ]
     found, contested = _unrivalled(proposals)
-    problems = [_window_problem(p) for p in proposals if p.theirs.kind == "multi_steps"]
+    problems = [_MEAN_OR_SUM] if any(_is_within_window(p.theirs) for p in proposals) else []
     for ours in filter(has_clock, new):
         donors = [p.theirs for p in proposals if p.ours is ours and ours.path_of(p.key) in found]
         path, counts = ours.path_of(("steps",)), _counts(ours, donors, old)
@@ -106,22 +111,21 @@ def from_optax(
             f"Several of Optax's arrays could stand for {show(contested[0])}, which starts afresh. "
             "To tell the links apart, give them the same names on both sides, with named_chain."
         )
-    return found, [*dict.fromkeys(filter(None, problems))]
+    return found, problems
 
 
 def _proposals(ours: Part, theirs: Part, old: list[Part]) -> Iterator[_Proposal]:
     is_rule = ours.kind is RuleState
-    offers = _slots(ours, theirs) if is_rule else _fields(ours, theirs)
+    offers = _slots(ours, theirs) if is_rule else _fields(ours, theirs).items()
     sources = {key: x for key, x in offers if key in ours.arrays and ours.accepts(key, x)}
     # An Optax link in the new chain takes the whole of an old one, or nothing.
     if not ours.is_optx_record and not sources.keys() == ours.arrays.keys() == theirs.arrays.keys():
         return
     # Prefer the part that fills more of a wrapper, then the one that shares more names with ours,
     # and then the one that runs on the same calls.
-    shared_names = len(ours.place.names & theirs.place.names)
     score = (
         0 if is_rule else len(sources),
-        shared_names,
+        len(ours.place.names & theirs.place.names),
         _pauses(ours, old) == theirs.place.pauses,
     )
     yield from (_Proposal(ours, key, theirs, source, score) for key, source in sources.items())
@@ -210,7 +214,7 @@ def _wide(x: ArrayLike) -> Array:
 # Wrappers, and Optax's own links
 
 
-def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
+def _fields(ours: Part, theirs: Part) -> dict[Path, Source]:
     """Offers values for the fields of a wrapper, or of an Optax link that is in both chains."""
 
     def read(field: str, convert: Callable[[ArrayLike], ArrayLike] = lambda x: x) -> Source:
@@ -218,47 +222,46 @@ def _fields(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
         return source._replace(value=convert(source.value))
 
     if ours.kind == theirs.kind:
-        yield from theirs.arrays.items()
-    elif theirs.kind == "inject" and ours.kind is InjectState:
-        for key, source in theirs.arrays.items():
-            if key in ours.arrays and jnp.result_type(source.value).kind == "i":  # as in `eps=0`
-                dtype = jnp.result_type(ours.arrays[key].value)
-                source = source._replace(value=jnp.asarray(source.value, dtype))
-            yield key, source
-    elif theirs.kind == "if_finite" and ours.kind is GuardState:
-        yield ("skipped",), read("last_finite", jnp.logical_not)
-        yield ("total_skipped",), read("total_notfinite")
-        yield ("consecutive_skipped",), read("notfinite_count")
-    elif theirs.kind == "multi_steps" and ours.is_window():
+        return theirs.arrays
+    if theirs.kind == "inject" and ours.kind is InjectState:
+        # Optax keeps a hyperparameter that was written as an integer, such as `eps=0`, as one.
+        return theirs.arrays | {
+            key: x._replace(value=jnp.asarray(x.value, jnp.result_type(ours.arrays[key].value)))
+            for key, x in theirs.arrays.items()
+            if key in ours.arrays and jnp.result_type(x.value).kind == "i"
+        }
+    if theirs.kind == "if_finite" and ours.kind is GuardState:
+        return {
+            ("skipped",): read("last_finite", jnp.logical_not),
+            ("total_skipped",): read("total_notfinite"),
+            ("consecutive_skipped",): read("notfinite_count"),
+        }
+    if theirs.kind == "multi_steps" and ours.is_window():
+        # Optax keeps the mean of the window's gradients so far, and optx keeps their sum.
         calls = read("mini_step")
-        yield ("phase",), calls
-        yield ("steps",), read("gradient_step")
-        for (field, *leaf), mean in theirs.arrays.items():
-            if field == "acc_grads" and ("total", *leaf) in ours.arrays:
-                total = _wide(mean.value) * jnp.ravel(calls.value)[0]
-                yield ("total", *leaf), mean._replace(value=total)
-    elif theirs.kind == "plateau" and ours.kind is PlateauState:
-        yield ("scale",), read("scale")
-        yield ("best",), read("best_value")
-        yield ("bad_windows",), read("plateau_count")
-        yield ("cooldown",), read("cooldown_count")
-        yield ("phase",), read("count")
-        yield ("value_sum",), read("avg_value", lambda mean: _wide(mean) * read("count").value)
-    elif theirs.kind == "lookahead" and ours.kind is LookaheadState:
-        yield ("steps",), read("steps_since_sync")
-        yield ("phase",), read("steps_since_sync")
+        return {("phase",): calls, ("steps",): read("gradient_step")} | {
+            ("total", *leaf): mean._replace(value=_wide(mean.value) * jnp.ravel(calls.value)[0])
+            for (field, *leaf), mean in theirs.arrays.items()
+            if field == "acc_grads" and ("total", *leaf) in ours.arrays
+        }
+    if theirs.kind == "plateau" and ours.kind is PlateauState:
+        return {
+            ("scale",): read("scale"),
+            ("best",): read("best_value"),
+            ("bad_windows",): read("plateau_count"),
+            ("cooldown",): read("cooldown_count"),
+            ("phase",): read("count"),
+            ("value_sum",): read("avg_value", lambda mean: _wide(mean) * read("count").value),
+        }
+    if theirs.kind == "lookahead" and ours.kind is LookaheadState:
+        return {("steps",): read("steps_since_sync"), ("phase",): read("steps_since_sync")}
+    return {}
 
 
-def _window_problem(proposal: _Proposal) -> str | None:
-    """The problem with an open `MultiSteps` window, if it matters whether that holds a mean."""
-    calls = proposal.theirs.arrays["mini_step",].value
-    if not is_traced(calls) and np.max(calls) < 2:  # a mean of one call is also its sum
-        return None
-    return (
-        "MultiSteps was saved within a window, and its state does not say whether it holds a mean "
-        "or a sum. It is read as a mean, which is its default. With use_grad_mean=False, resume "
-        "from a state whose mini_step is 0 or 1."
-    )
+def _is_within_window(theirs: Part) -> bool:
+    """Whether it is a `MultiSteps` that may hold two calls or more, whose mean is not their sum."""
+    calls = theirs.arrays["mini_step",].value if theirs.kind == "multi_steps" else 0
+    return is_traced(calls) or np.max(calls) >= 2
 
 
 # Step counts

@@ -149,10 +149,9 @@ def _fill_rule(
 def _fields_for(part: Part, slots: set[str], leaf: _Leaf) -> dict[str, str] | None:
     """torch's name for each of `slots`, or `None` if torch's state for `leaf` is another rule's."""
     rule = re.sub(r"_\d+$", "", part.place.path[-1])
-    is_renamed = not is_rule_name(rule)
     for rules, fields in _SLOTS:
         fits = fields.keys() == slots and all(x.fields == {*fields.values()} for x in leaf.profiles)
-        if fits and (is_renamed or rule in rules.split()):
+        if fits and (rule in rules.split() or not is_rule_name(rule)):  # or the user renamed it
             return fields
     return None
 

@@ -10,7 +10,7 @@
 """
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import jax.numpy as jnp
@@ -87,20 +87,15 @@ def _below(root: Path, part: Part) -> Path | None:
     return path[len(root) :] if path[: len(root)] == root else None
 
 
+def _ending(view: str, length: int, is_new: bool, part: Part) -> Path | None:
+    """The last `length` keys of a part's path, in one of the forms that `Place` keeps."""
+    path: Path = getattr(part.place, view)
+    # The path of a foreign array runs on past its link's name, which must not be cut off.
+    return None if is_new and not part.is_optx_record and len(path) > length else path[-length:]
+
+
 def _rounds(old: list[Part], new: list[Part]) -> Iterator[tuple[_Address, _Address]]:
     """For each round, from the strictest to the loosest: how to address old parts and new ones."""
-
-    def ending(view: str, length: int, is_new: bool) -> _Address:
-        def address(part: Part) -> Path | None:
-            path: Path = getattr(part.place, view)
-            # The path of a foreign array runs on past its link's name, which must not be cut off.
-            return (
-                None
-                if is_new and not part.is_optx_record and len(path) > length
-                else path[-length:]
-            )
-
-        return address
 
     def injection(part: Part) -> Path | None:
         return () if part.kind is InjectState else None
@@ -115,7 +110,7 @@ def _rounds(old: list[Part], new: list[Part]) -> Iterator[tuple[_Address, _Addre
     depth = max((len(part.place.path) for part in (*old, *new)), default=0) + 1
     for length in range(depth, 0, -1):
         for view in ("path", "unwrapped", "ungrouped"):
-            yield ending(view, length, False), ending(view, length, True)
+            yield partial(_ending, view, length, False), partial(_ending, view, length, True)
     # Outside a chain, `inject_hyperparams` may be saved under any key, so ignore its name.
     yield injection, injection
 
@@ -159,22 +154,25 @@ def _is_history(key: Path) -> bool:
     return key == AGE or key[:1] == ("scalars",)
 
 
+def _unmatch(part: Part, keys: Iterable[Path], matches: Matches) -> None:
+    """Makes the arrays at `keys` start afresh."""
+    for key in keys:
+        matches.pop(part.path_of(key), None)
+
+
 def _drop_incomplete_leaves(rule: Part, matches: Matches) -> None:
     """Keeps all of a leaf's slots or none.
 
     An old first moment divided by a fresh second moment would make a huge step.
     """
     for keys in rule.slots().values():
-        paths = list(map(rule.path_of, keys.values()))
-        if not all(path in matches for path in paths):
-            for path in paths:
-                matches.pop(path, None)
+        if not all(rule.path_of(key) in matches for key in keys.values()):
+            _unmatch(rule, keys.values(), matches)
 
 
 def _take_history(rule: Part, matches: Matches) -> None:
     """Takes a rule's age, or an average's mass, from wherever its leaves came from."""
-    paths = (rule.path_of(key) for keys in rule.memory().values() for key in keys)
-    slots: list[Source] = [matches[path] for path in paths if path in matches]
+    slots = _matched_sources([rule], [k for keys in rule.memory().values() for k in keys], matches)
     for key in rule.arrays:
         path = rule.path_of(key)
         if not _is_history(key) and (key not in _SETTINGS or path in matches):
@@ -191,10 +189,9 @@ def _drop_history_of_new_average(average: Part, matches: Matches) -> None:
 
     With the old count and mass, it would treat its initial copy of the weights as a long average.
     """
-    paths = [average.path_of(key) for keys in average.memory().values() for key in keys]
-    if paths and not any(path in matches for path in paths):
-        for key in average.arrays:
-            matches.pop(average.path_of(key), None)
+    keys = [key for keys in average.memory().values() for key in keys]
+    if keys and average.is_outside(matches, keys):
+        _unmatch(average, average.arrays, matches)
 
 
 def _drop_turned_factors(part: Part, matches: Matches) -> Iterator[str]:
@@ -203,13 +200,12 @@ def _drop_turned_factors(part: Part, matches: Matches) -> Iterator[str]:
     Its `v_row` runs along a leaf's shorter axis, and after a resize that may be the other axis.
     """
     for leaf in (key[1:] for key in part.arrays if key[0] == "v_row"):
-        paths = [part.path_of((field, *leaf)) for field in ("v_row", "v_col")]
-        new = [np.shape(part.arrays[field, *leaf].value) for field in ("v_row", "v_col")]
-        was = [np.shape(matches[path].value) for path in paths if path in matches]
+        keys = [(field, *leaf) for field in ("v_row", "v_col")]
+        new = [np.shape(part.arrays[key].value) for key in keys]
+        was = [np.shape(source.value) for source in _matched_sources([part], keys, matches)]
         is_alike = len(was) == 2 and was[0] == new[0] and was[0] != was[1] and new[0] != new[1]
         if was and was != new and not is_alike:
-            for path in paths:
-                matches.pop(path, None)
+            _unmatch(part, keys, matches)
             yield (
                 f"Optax's adafactor starts afresh for {show(leaf)}, whose rows and columns may "
                 "have changed places in the resize."
@@ -227,8 +223,7 @@ def _drop_unlike_window(window: Part, old: list[Part], matches: Matches) -> Iter
     donors = (p for p in old if not p.is_outside(set(phase.paths)))
     if all((_WEIGHT in donor.arrays) == (_WEIGHT in window.arrays) for donor in donors):
         return
-    for key in window.arrays.keys() - {STEPS}:
-        matches.pop(window.path_of(key), None)
+    _unmatch(window, window.arrays.keys() - {STEPS}, matches)
     if (calls := concrete(phase.value)) is None or calls.any():
         yield (
             f"{show(window.place.path)} drops the gradients of its open window, since only one of "
@@ -272,9 +267,9 @@ def _rules_inside(wrapper: Part, parts: list[Part]) -> list[Part]:
     return [rule for rule in rules if PIN in rule.arrays] or rules
 
 
-def _matched_sources(parts: list[Part], key: Path, matches: Matches) -> list[Source]:
-    """The source for `key` in each of `parts` that has found one."""
-    paths = (part.path_of(key) for part in parts if key in part.arrays)
+def _matched_sources(parts: list[Part], keys: list[Path], matches: Matches) -> list[Source]:
+    """The sources that have been found for the arrays at `keys` in each of `parts`."""
+    paths = (part.path_of(key) for part in parts for key in keys if key in part.arrays)
     return [matches[path] for path in paths if path in matches]
 
 
@@ -294,7 +289,7 @@ def _take_steps(wrapper: Part, rules: list[Part], matches: Matches) -> Iterator[
     """Gives a new wrapper the step count of the rules inside it."""
     if STEPS not in wrapper.arrays or wrapper.path_of(STEPS) in matches:
         return
-    counts = _matched_sources(rules, STEPS, matches)
+    counts = _matched_sources(rules, [STEPS], matches)
     if not counts or not wrapper.accepts(STEPS, counts[0]):
         return
     matches[wrapper.path_of(STEPS)] = common_source(counts) or counts[0]
@@ -310,7 +305,7 @@ def _take_pin(inject: Part, rules: list[Part], matches: Matches) -> Iterator[str
 
     A pin that stayed on a rule would override every rate that is injected from now on.
     """
-    pins = _matched_sources(rules, PIN, matches)
+    pins = _matched_sources(rules, [PIN], matches)
     if not any(map(_may_be_pinned, pins)):
         return
     own, pin = inject.arrays[_INJECTED_RATE], common_source(pins)
@@ -322,7 +317,7 @@ def _take_pin(inject: Part, rules: list[Part], matches: Matches) -> Iterator[str
             )
         return
     for rule in rules:
-        del matches[rule.path_of(PIN)]
+        _unmatch(rule, [PIN], matches)
     rate, pinned = pin.value, concrete(pin.value)
     if pinned is None or (pinned < 0).any():
         rate = jnp.where(jnp.asarray(rate) < 0, jnp.asarray(own.value), jnp.asarray(rate))

@@ -12,7 +12,7 @@ ScaleByScheduleState)`. It has two parts: an "adam" at `0`, with the fields `cou
 
 import collections
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -132,9 +132,9 @@ class Part:
         """The path, from the root of the state, of the array at `key`."""
         return self.arrays[key].paths[0]
 
-    def is_outside(self, paths: set[Path]) -> bool:
-        """Whether none of its arrays is among `paths`."""
-        return not any(self.path_of(key) in paths for key in self.arrays)
+    def is_outside(self, paths: Container[Path], keys: Iterable[Path] | None = None) -> bool:
+        """Whether none of its arrays, or none of those at `keys`, is among `paths`."""
+        return not any(self.path_of(k) in paths for k in (self.arrays if keys is None else keys))
 
     def accepts(self, key: Path, source: Source) -> bool:
         """Whether `source` can take the place of the array at `key`."""
@@ -173,15 +173,13 @@ def common_source(sources: Iterable[Source]) -> Source | None:
     unique = list({source.paths: source for source in sources}.values())
     if len(unique) <= 1:
         return next(iter(unique), None)
-    first = unique[0]
-    for other in unique:
-        # Scalars have a leading axis in a state that is stacked, as for `pmap`.
-        if any(isinstance(x.value, Coded) or np.ndim(x.value) > 1 for x in (first, other)):
-            return None
-        ours, theirs = concrete(first.value), concrete(other.value)
-        if ours is None or theirs is None or not np.array_equal(ours, theirs):
-            return None
-    return first._replace(paths=tuple(path for source in unique for path in source.paths))
+    # Scalars have a leading axis in a state that is stacked, as for `pmap`.
+    if any(isinstance(x.value, Coded) or np.ndim(x.value) > 1 for x in unique):
+        return None
+    values = [concrete(x.value) for x in unique]
+    if any(x is None or not np.array_equal(x, np.asarray(values[0])) for x in values):
+        return None
+    return unique[0]._replace(paths=tuple(path for source in unique for path in source.paths))
 
 
 def used_paths(matches: Matches) -> set[Path]:
@@ -215,13 +213,10 @@ def find_parts(state: Tree, like: Tree) -> list[Part]:
     Besides optx's records and Optax's states, it recognises any other kind of named tuple that is
     in `like`, such as the state of a user's own transformation.
     """
-    kinds = dict(OPTAX_KINDS)
-    for fields in _foreign_tuples(unboxed(like)):
-        kinds[fields] = fields
-    root = Place()
-    if _record_class(unboxed(state)) is InjectState:  # no dict around it gives it a name
-        root = Place((), ("inject_hyperparams",), ("inject_hyperparams",))
-    return list(_walk(unboxed(state), root, kinds))
+    kinds = OPTAX_KINDS | {fields: fields for fields in _foreign_tuples(unboxed(like))}
+    # A lone `inject_hyperparams` has no dict around it to give it a name.
+    name = ("inject_hyperparams",) if _record_class(unboxed(state)) is InjectState else ()
+    return list(_walk(unboxed(state), Place((), name, name), kinds))
 
 
 def _walk(node: Tree, place: Place, kinds: Mapping[str, str]) -> Iterator[Part]:

@@ -5,7 +5,7 @@ Each problem is a message for the user, which names the fix. A plain string is a
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -58,11 +58,8 @@ def _is_positive(count: Source) -> bool:
 
 def _has_run(part: Part) -> bool:
     """Whether `part` may have something to lose: it has taken a step, or has a pinned rate."""
-    has_pin = PIN in part.arrays and _pinned_rate(part) is not None
-    return not part.is_optx_record or STEPS not in part.arrays or has_pin or _has_steps(part)
-
-
-def _has_steps(part: Part) -> bool:
+    if not part.is_optx_record or STEPS not in part.arrays or _pinned_rate(part) is not None:
+        return True
     # Look beyond `steps`, since `set_step` may have moved a trained link's count back to 0.
     keys = (STEPS, AGE, ("mass",), ("phase",))
     return any(_is_positive(part.arrays[key]) for key in keys if key in part.arrays)
@@ -70,7 +67,7 @@ def _has_steps(part: Part) -> bool:
 
 def _pinned_rate(part: Part) -> float | None:
     """The rate that `set_learning_rate` pinned, or `None` if there is none or it is traced."""
-    pin = concrete(part.arrays[PIN].value)
+    pin = concrete(part.arrays[PIN].value) if PIN in part.arrays else None
     return None if pin is None or pin.max() < 0 else float(pin.max())
 
 
@@ -105,7 +102,7 @@ def _wrong_ages(rule: Part, matches: Matches) -> Iterator[str]:
 def _late_averages(average: Part, matches: Matches) -> Iterator[str]:
     """Leaves that join an `ema` which has already been averaging the others."""
     mass = matches.get(average.path_of(("mass",))) if average.kind is EmaState else None
-    if mass and _is_positive(mass) and (late := _fresh_leaves(average, matches)):
+    if mass and _is_positive(mass) and (late := _leaves_outside(average, matches)):
         yield (
             f"{show(average.place.path)} has been averaging, but not {show(next(iter(late)))}"
             f"{_others(len(late))}. Neither debias nor power_decay will discount its initial "
@@ -114,12 +111,12 @@ def _late_averages(average: Part, matches: Matches) -> Iterator[str]:
         )
 
 
-def _fresh_leaves(part: Part, matches: Matches) -> dict[Path, tuple[int, ...]]:
-    """The leaves whose moments or averages start afresh, with the shape of one such array."""
+def _leaves_outside(part: Part, paths: Container[Path]) -> dict[Path, tuple[int, ...]]:
+    """The leaves that have no moment or average among `paths`, with the shape of the first."""
     return {
         leaf: np.shape(part.arrays[keys[0]].value)
         for leaf, keys in part.memory().items()
-        if not any(part.path_of(key) in matches for key in keys)
+        if part.is_outside(paths, keys)
     }
 
 
@@ -129,7 +126,7 @@ def _missed(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]
         keys = [key for key in part.arrays if not part.is_optx_record or key[:1] == ("slots",)]
         if not keys and PIN in part.arrays and old and not any(p.kind for p in old):
             keys = [STEPS]  # the old tree is no optimizer's state, so the count is missing too
-        if part.kind and keys and not any(part.path_of(key) in matches for key in keys):
+        if part.kind and keys and part.is_outside(matches, keys):
             yield (
                 f"Nothing in the old state fits {show(part.place.path)}, which starts afresh. "
                 "Build the same optimizer, for the same parameters."
@@ -186,13 +183,9 @@ def _replaced(part: Part, new: list[Part], matches: Matches, used: set[Path]) ->
 
 def _lost_leaves(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
     """Moments or averages left behind, while those of the same leaf, or one like it, restart."""
-    left = {
-        leaf: np.shape(part.arrays[keys[0]].value)
-        for leaf, keys in part.memory().items()
-        if not any(part.path_of(key) in used for key in keys)
-    }
+    left = _leaves_outside(part, used)
     for successor in (p for p in new if left and p.kind is part.kind):
-        for leaf, shape in _fresh_leaves(successor, matches).items():
+        for leaf, shape in _leaves_outside(successor, matches).items():
             if leaf in left or shape in left.values():
                 was = left.get(leaf, shape)
                 is_resized = was != shape and len(was) == len(shape) and not successor.resizes
@@ -238,8 +231,7 @@ def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
     keys = [key for keys in part.memory().values() for key in keys]
     if not keys and PIN in part.arrays:
         keys = [STEPS]
-    is_lost = keys and not any(part.path_of(key) in used for key in keys)
-    if is_lost and part.kind in (RuleState, EmaState):
+    if part.kind in (RuleState, EmaState) and keys and part.is_outside(used, keys):
         yield Removal(
             f"Nothing in the new state takes what {show(part.place.path)} held, so the run will "
             "not go on as it was. To keep it, keep that link, with its name and its options."
@@ -268,7 +260,7 @@ def _lost_array(part: Part, new: list[Part], matches: Matches, used: set[Path]) 
     if all(part.path_of(key) in used for key in part.arrays):
         return
     for successor in (p for p in new if p.kind == part.kind):
-        for path in (successor.path_of(key) for key in successor.arrays):
+        for path in map(successor.path_of, successor.arrays):
             if path not in matches:
                 yield (
                     f"{show(path)} starts afresh, since no array of the old state is known to be "
