@@ -27,7 +27,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from optx._arrays.scopes import Mark
 from optx._config.arguments import Tree, is_traced
-from optx._trees.leaves import is_none, map_paired
+from optx._trees.leaves import is_none
 
 T = TypeVar("T")
 Atom: TypeAlias = Var | Literal
@@ -89,14 +89,13 @@ class Traced(Generic[T]):
         parameters and the state before a step. Outputs with no earlier value are left out.
         """
         position = {id(x): j for j, x in enumerate(self.args[: self.first_given])}
-        found = {}
-
-        def note(output: object, before: object) -> None:
-            if isinstance(output, _Output) and id(before) in position:
-                found[int(output)] = position[id(before)]
-
-        map_paired(note, self.result(map(_Output, itertools.count())), old)
-        return found
+        outputs = self.result(map(_Output, itertools.count()))
+        befores = dict(jax.tree.leaves_with_path(old))
+        return {
+            int(output): position[id(befores[keys])]
+            for keys, output in jax.tree.leaves_with_path(outputs)
+            if isinstance(output, _Output) and id(befores.get(keys)) in position
+        }
 
     def counterparts(self, program: Program, old: Tree) -> dict[Var, Var]:
         """`pairs` for the variables of a flattened `jaxpr`, where both have the same type."""
@@ -137,7 +136,6 @@ def flatten(closed: ClosedJaxpr, rewrite: Rewrite) -> Program:
             constants[constant] = value
         for eqn in jaxpr.eqns:
             inputs = [x if isinstance(x, Literal) else atoms[x] for x in eqn.invars]
-            results: Sequence[Atom]
             body, own = rewrite(eqn), eqn.source_info.name_stack
             if body is None:
                 results = emit(
@@ -331,10 +329,14 @@ def bind(eqn: JaxprEqn, args: Sequence[Array]) -> list[Array]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def evaluate(eqns: Iterable[JaxprEqn], values: dict[Var, Array]) -> None:
-    """Runs operations in order, and adds their results to `values`."""
+def evaluate(
+    eqns: Iterable[JaxprEqn],
+    values: dict[Var, Array],
+    run: Callable[[JaxprEqn, list[Array]], list[Array]] = bind,
+) -> None:
+    """Runs operations in order, each with `run`, and adds their results to `values`."""
     for eqn in eqns:
-        values.update(zip(eqn.outvars, bind(eqn, [read(values, x) for x in eqn.invars])))
+        values.update(zip(eqn.outvars, run(eqn, [read(values, x) for x in eqn.invars])))
 
 
 def needed_for(

@@ -24,7 +24,7 @@ from jax.sharding import AbstractMesh
 
 from optx._arrays.branching import branch
 from optx._arrays.sharding import is_explicit
-from optx._compile.jaxprs import Traced, bind, flatten, name_of, read, type_of
+from optx._compile.jaxprs import Traced, bind, evaluate, flatten, name_of, read, type_of
 from optx._config.arguments import Tree, is_traced
 
 T = TypeVar("T")
@@ -166,17 +166,15 @@ def sharded_branch(condition: Array, then: Callable[[], T], otherwise: Callable[
     traced = Traced(lambda: branch(condition, then, otherwise))
     program = flatten(traced.jaxpr, lambda eqn: None)
     values = program.constants | dict(zip(program.inputs, traced.args))
-    for eqn in program.eqns:
-        operands = [read(values, x) for x in eqn.invars]
-        is_branch = name_of(eqn) == "cond" and is_explicit(operands)
-        values.update(
-            zip(eqn.outvars, _switch(eqn, *operands) if is_branch else bind(eqn, operands))
-        )
+    evaluate(program.eqns, values, _bind_untyped)
     return traced.result(read(values, x) for x in program.outputs)
 
 
-def _switch(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
-    """Runs a traced `cond` with automatic mesh axes, and its branches with explicit ones."""
+def _bind_untyped(eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+    """Like `bind`, but runs a `cond` with automatic mesh axes, and its branches with explicit."""
+    if name_of(eqn) != "cond" or not is_explicit(args):
+        return bind(eqn, args)
+    index, *operands = args
     sharded = {i: x for i, x in enumerate(operands) if is_explicit(x)}
     mesh = jax.typeof(next(iter(sharded.values()))).sharding.mesh
     specs = ({i: jax.typeof(x).sharding.spec for i, x in sharded.items()},)

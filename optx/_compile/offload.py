@@ -70,8 +70,7 @@ def _wait_in_host_memory(done: list[Array], due: list[Array]) -> tuple[list[Arra
     """
     waiting = {i: x for i, x in enumerate(due) if is_on_host(x)}
     done, ready = in_order(done, [*waiting.values()], _barrier)
-    waiting = dict(zip(waiting, ready))
-    return done, [waiting.get(i, x) for i, x in enumerate(due)]
+    return done, [ready.pop(0) if i in waiting else x for i, x in enumerate(due)]
 
 
 @jax.custom_jvp

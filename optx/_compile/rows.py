@@ -52,7 +52,6 @@ def on_rows(
     grads, masks = dict(zip(given, tables)), given[len(tables) :]
     olds = traced.counterparts(program, old)
     outputs_without_old_buffer = set(variables(program.outputs)) - olds.keys()
-    lengths = {i: len(x) for i, x in zip(tables, dense)}
 
     def objects_to(eqn: JaxprEqn, rounds: int) -> bool:
         is_dense = link_of(eqn) in dense_links
@@ -63,7 +62,7 @@ def on_rows(
     groups = grads | dict(zip(masks, tables))
     cuts = Cuts(program, groups, ["reduce_sum"], objects_to=objects_to)
 
-    whole = jaxpr_as_fun(traced.jaxpr)
+    whole = jaxpr_as_fun(traced.jaxpr)  # `plain` must not refer to `traced`, which holds tracers
 
     def plain(*args: Array) -> list[Array]:
         return whole(*args[:count])
@@ -72,7 +71,7 @@ def on_rows(
         values = program.constants | dict(zip(program.inputs, args))
         indices, named = dict(zip(tables, args[count::2])), dict[Part, Array]()
         for grad, mask, table, rows in zip(grads, masks, tables, args[count + 1 :: 2]):
-            is_named = per_row(indices[table] < lengths[table], rows)
+            is_named = per_row(indices[table] < len(all_grads[table]), rows)
             named |= {(grad, 0): rows, (mask, 0): is_named}
 
         def prepared(table: int, wanted: list[Var]) -> Callable[[], list[Array]]:

@@ -26,7 +26,18 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from optx._arrays.scopes import Mark
-from optx._compile.jaxprs import Program, bind, compute, has_axes, job_of, name_of, read, signature
+from optx._compile.jaxprs import (
+    Program,
+    bind,
+    compute,
+    evaluate,
+    has_axes,
+    job_of,
+    name_of,
+    read,
+    signature,
+    variables,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,17 +88,18 @@ def split(
     eqns = program.eqns
     leaf_of = _leaves(eqns, lambda eqn: name_of(eqn) == "cond" or for_tree(eqn))
     maker = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
-    sources = [[maker[x] for x in eqn.invars if isinstance(x, Var) and x in maker] for eqn in eqns]
+    sources = [[maker[x] for x in variables(eqn.invars) if x in maker] for eqn in eqns]
     stage_of = _stage_numbers(eqns, sources, leaf_of)
 
     places = list(zip(stage_of, leaf_of))
     # A leaf function must return whatever is used outside it.
-    exported = {x for x in program.outputs if isinstance(x, Var)}
+    exported = set(variables(program.outputs))
     parts = collections.defaultdict(list)
     for place, eqn in zip(places, eqns):
         parts[place].append(eqn)
-        made = (x for x in eqn.invars if isinstance(x, Var) and x in maker)
-        exported.update(x for x in made if places[maker[x]] != place)
+        exported.update(
+            x for x in variables(eqn.invars) if x in maker and places[maker[x]] != place
+        )
 
     stages = [Stage([], []) for _ in range(max(stage_of, default=-1) + 1)]
     for (number, leaf), part in parts.items():
@@ -95,7 +107,7 @@ def split(
             stages[number].tree.extend(part)
             continue
         made_here = dict.fromkeys(var for eqn in part for var in eqn.outvars)
-        used = dict.fromkeys(x for eqn in part for x in eqn.invars if isinstance(x, Var))
+        used = dict.fromkeys(x for eqn in part for x in variables(eqn.invars))
         inputs = [var for var in used if var not in made_here]
         outputs = [var for var in made_here if var in exported]
         stages[number].leaves.append(LeafFunction(inputs, part, outputs))
@@ -183,9 +195,7 @@ class Scheduler(abc.ABC):
     def run(self, program: Program, stages: list[Stage], args: Sequence[Array]) -> list[Array]:
         values = program.constants | dict(zip(program.inputs, args))
         for stage in stages:
-            for eqn in stage.tree:
-                results = self.tree_step(eqn, [read(values, x) for x in eqn.invars])
-                values.update(zip(eqn.outvars, results))
+            evaluate(stage.tree, values, self.tree_step)
             self.run_leaves(stage.leaves, values)
         return [read(values, x) for x in program.outputs]
 

@@ -85,15 +85,15 @@ def expression(eqn: JaxprEqn, operands: list[str], literals: list[Literal | None
     """
     source, result = (type_of(x).dtype for x in (eqn.invars[-1], eqn.outvars[0]))
     name, is_float = eqn.primitive.name, jnp.issubdtype(source, jnp.floating)
-    form = _special_form(eqn, source, result, literals)
     # A select changes no bits, so its result needs no rounding to bfloat16.
     if name == "select_n":
         is_binary = len(operands) == 3 and type_of(eqn.invars[0]).dtype == bool
         return "{0} ? {2} : {1}".format(*operands) if is_binary else None
     # With `out_dtype` the result has another type, but C++ would multiply in that of the operands.
     if name == "mul" and any(type_of(x).dtype != result for x in eqn.invars):
-        return None  # with `out_dtype`, where C++ would multiply in the operands' type
-    form = form or _ANY_TYPE.get(name) or (_FLOATS if is_float else _INTEGERS).get(name)
+        return None
+    forms = _ANY_TYPE | (_FLOATS if is_float else _INTEGERS)
+    form = _special_form(eqn, source, result, literals) or forms.get(name)
     if form is None:
         return None
     text = form.format(*operands, f="" if result == np.float64 else "f")

@@ -275,9 +275,9 @@ class NativeScheduler(Scheduler):
             others.append(leaf)
             if isinstance(call, UnknownPrimitiveError):
                 warn_once(str(call))
-        for name, group in zip(map(build.load_loop, groups), groups.values()):
+        for source, group in groups.items():
             for start in range(0, len(group), _BATCH):
-                _run_batch(name, group[start : start + _BATCH], values)
+                _run_batch(build.load_loop(source), group[start : start + _BATCH], values)
         for leaf in others:
             values.update(zip(leaf.outputs, self._jitted(leaf)(*map(values.get, leaf.inputs))))
 

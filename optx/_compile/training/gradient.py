@@ -144,11 +144,15 @@ def _is_deep(x: Atom) -> bool:
     return is_known and length > 1 and size > length * max(length, SMALL)
 
 
+def _is_plain_scan(eqn: JaxprEqn) -> bool:
+    """Whether it is a scan that `run_loop` can run again, since it scans no literal."""
+    return name_of(eqn) == "scan" and all(isinstance(x, Var) for x in scanned_operands(eqn))
+
+
 def reads_layers(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a scan through a stack that is an input of the program."""
-    scanned = scanned_operands(eqn) if name_of(eqn) == "scan" else []
-    views = [graph.view(x) for x in variables(scanned) if _is_deep(x)]
-    return any(x.source not in graph.makers for x in views) and variables(scanned) == scanned
+    stacks = filter(_is_deep, variables(scanned_operands(eqn))) if _is_plain_scan(eqn) else ()
+    return any(graph.view(x).source not in graph.makers for x in stacks)
 
 
 def _find_stacks(graph: Graph, grads: Mapping[Var, Atom], value: Atom) -> dict[Var, View]:
@@ -161,10 +165,8 @@ def _find_stacks(graph: Graph, grads: Mapping[Var, Atom], value: Atom) -> dict[V
     for eqn in graph.program.eqns:
         if value in eqn.outvars:
             loops.clear()
-        elif name_of(eqn) == "scan" and is_pure(eqn):
-            scanned = scanned_operands(eqn)
-            if variables(scanned) == scanned:
-                loops.append(eqn)
+        elif _is_plain_scan(eqn) and is_pure(eqn):
+            loops.append(eqn)
     outputs = {x for eqn in loops for x in stacked_results(eqn) if _is_deep(x)}
     views = {k: graph.view(x) for k, x in grads.items() if isinstance(x, Var) and type_of(x).ndim}
     return {
@@ -297,9 +299,7 @@ def _as_rows(table: Var, scatters: list[JaxprEqn], values: dict[Var, Array]) -> 
 
 def _inline_if_relevant(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """Inlines only the `jit` calls that hide a loop or a look-up."""
-    matters = (
-        name_of(x) == "scan" or _is_look_up(x) or _is_look_up(x, "scatter-add") for x in within(eqn)
-    )
+    matters = (name_of(x) == "scan" or _is_look_up(x) or _is_scatter(x) for x in within(eqn))
     return called(eqn) if any(matters) else None
 
 

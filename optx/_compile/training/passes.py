@@ -60,7 +60,10 @@ class PassSchedule:
             program,
             grads,
             ["reduce_max"],
-            may_keep=lambda var, cut: var in outputs or _is_small(var, cut.axis),
+            # An output has to be whole anyway, and a few numbers for each layer cost nothing.
+            may_keep=lambda var, cut: (
+                var in outputs or type_of(var).size <= SMALL * type_of(var).shape[cut.axis]
+            ),
             objects_to=lambda eqn, rounds: rounds > _MOST_PASSES,
             late=late,
         )
@@ -209,10 +212,6 @@ def run_loop(
     manner = {name: eqn.params[name] for name in ("reverse", "unroll")}
     (carry, held), outputs = lax.scan(turn, start, indices, **manner)
     return dict(zip([*eqn.outvars[:count], *kept], [*carry, *outputs])), held
-
-
-def _is_small(var: Var, axis: int) -> bool:
-    return type_of(var).size <= SMALL * type_of(var).shape[axis]
 
 
 def _lowest(var: Var) -> Array:

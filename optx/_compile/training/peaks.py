@@ -10,6 +10,7 @@ lowest `g`, and those can be found along with the norm:
 Only optx's own search for that magnitude is rewritten. `rough_peak` labels it with `Mark.PEAK`.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -22,6 +23,7 @@ from optx._compile.axes import bind_on_part
 from optx._compile.jaxprs import (
     Program,
     bind,
+    evaluate,
     flatten,
     has_axes,
     name_of,
@@ -52,7 +54,7 @@ def with_early_peaks(program: Program, layer_axes: Mapping[tuple[int, ...], int]
     makers = {var: (i, eqn) for i, eqn in enumerate(program.eqns) for var in eqn.outvars}
     eqns, extremes = list[JaxprEqn](), dict[Var, list[Var]]()
     for eqn in program.eqns:
-        is_peak = name_of(eqn) == "reduce_max" and _is_in(eqn, Mark.PEAK)
+        is_peak = name_of(eqn) == "reduce_max" and Mark.PEAK in scopes_of(eqn)
         if (
             is_peak
             and (axis := layer_axes.get(type_of(eqn.invars[0]).shape, -1)) in eqn.params["axes"]
@@ -60,7 +62,7 @@ def with_early_peaks(program: Program, layer_axes: Mapping[tuple[int, ...], int]
             source, steps = _steps_to(variables(eqn.invars)[0], makers)
             if _is_float(source):
                 if source not in extremes:
-                    extremes[source] = _append(eqns, _extremes_along(axis), [source])
+                    extremes[source] = _append(eqns, functools.partial(_extremes, axis), [source])
                 scalars = [x for step in steps for x in variables(step.invars) if not has_axes(x)]
                 peak_of = _peak_from(source, axis, steps, eqn, scalars)
                 _append(eqns, peak_of, extremes[source] + scalars)
@@ -82,15 +84,11 @@ def _steps_to(var: Var, makers: dict[Var, tuple[int, JaxprEqn]]) -> tuple[Var, l
         fills = dict(makers[x] for x in operands if x in makers and _is_fill(makers[x][1]))
         operands = [x for x in operands if x not in makers or makers[x][0] not in fills]
         is_plain = name_of(eqn) in _MONOTONE and len(operands) == 1
-        is_marked = _is_in(eqn, Mark.PEAK, Mark.MONOTONE)
+        is_marked = any(x in (Mark.PEAK, Mark.MONOTONE) for x in scopes_of(eqn))
         if not is_marked and not (is_plain and _is_float(var, *operands)):
             break
         pending, steps = pending - {var} | {*operands}, steps | fills | {position: eqn}
     return var, [steps[i] for i in sorted(steps)]
-
-
-def _is_in(eqn: JaxprEqn, *marks: Mark) -> bool:
-    return any(mark in scopes_of(eqn) for mark in marks)
 
 
 def _is_float(*values: Var) -> bool:
@@ -102,9 +100,9 @@ def _is_fill(eqn: JaxprEqn) -> bool:
     return name_of(eqn) == "broadcast_in_dim" and not has_axes(eqn.invars[0])
 
 
-def _extremes_along(axis: int) -> Callable[[Array], list[Array]]:
+def _extremes(axis: int, x: Array) -> list[Array]:
     """Gives the maximum and minus the minimum, since a pass can carry only running maxima."""
-    return lambda x: [jnp.max(x, axis), jnp.max(-x, axis)]
+    return [jnp.max(x, axis), jnp.max(-x, axis)]
 
 
 def _peak_from(
@@ -115,9 +113,7 @@ def _peak_from(
     @jax.jit  # as one operation, it runs once between the passes
     def peak_of(high: Array, minus_low: Array, *numbers: Array) -> list[Array]:
         values = dict(zip(scalars, numbers)) | {source: jnp.stack([high, -minus_low], axis)}
-        for eqn in steps:
-            operands = [read(values, x) for x in eqn.invars]
-            values.update(zip(eqn.outvars, bind_on_part(eqn, operands, axis, jnp.arange(2))))
+        evaluate(steps, values, lambda eqn, args: bind_on_part(eqn, args, axis, jnp.arange(2)))
         return bind(peak, [read(values, x) for x in peak.invars])
 
     return peak_of

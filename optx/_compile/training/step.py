@@ -155,11 +155,8 @@ class _Passes:
         _warn_of_whole_gradients({gradient.names[k]: _blame(x) for k, x in obstacles.items() if x})
 
     def __call__(self, *args: Array) -> list[Array]:
-        gradient, schedule, count = (
-            self._gradient,
-            self.schedule,
-            len(self._gradient.program.inputs),
-        )
+        gradient, schedule = self._gradient, self.schedule
+        count = len(gradient.program.inputs)
         in_step = schedule.program.constants | dict(zip(schedule.program.inputs, args[count:]))
         stacks, loops = {x.source for x in gradient.stacks.values()}, list[JaxprEqn]()
 
