@@ -26,12 +26,10 @@ class PlainSignature:
             raise AttributeError("__signature__")
         init = inspect.getattr_static(owner, "__init__")
         _, *parameters = inspect.signature(init).parameters.values()
-        return inspect.Signature([_plain(parameter) for parameter in parameters])
-
-
-def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
-    kind = _plain_type(parameter.annotation)
-    return parameter.replace(annotation=parameter.empty if kind is Any else kind)
+        kinds = [_plain_type(x.annotation) for x in parameters]
+        return inspect.Signature(
+            [x.replace(annotation=x.empty if t is Any else t) for x, t in zip(parameters, kinds)]
+        )
 
 
 def _plain_type(annotation: object) -> Any:

@@ -13,25 +13,17 @@ from optx._core.chain import as_link
 from optx._core.records import bookkeeping, is_reduction, owners
 from optx._core.transformation import Transformation
 from optx._trees.layout import Layout
-from optx._trees.leaves import Arrays, flatten_with_paths, is_array
+from optx._trees.leaves import flatten_with_paths, is_array
 
 # Where an array goes. None leaves that to `jit`.
 Placement: TypeAlias = Sharding | PartitionSpec | None
 
 
-def abstract_state(tx: Transformation, params: Tree) -> Tree:
-    return _trace_init(tx, params)[1]
-
-
-def _trace_init(tx: Transformation, params: Tree) -> tuple[list[jax.core.ShapedArray], Tree]:
+def trace_init(tx: Transformation, params: Tree) -> tuple[list[jax.core.ShapedArray], Tree]:
     """The types of the state's arrays, which name their memory, and the state in outline."""
     layout = Layout(params)
-    arrays = layout.select(is_array)
-
-    def init(arrays: Arrays) -> Tree:
-        return tx.init(layout.replace(arrays))
-
-    traced, state = jax.make_jaxpr(init, return_shape=True)(arrays)
+    trace = jax.make_jaxpr(lambda arrays: tx.init(layout.replace(arrays)), return_shape=True)
+    traced, state = trace(layout.select(is_array))
     return traced.out_avals, state
 
 
@@ -72,7 +64,7 @@ def state_shardings(
     if split is not None:
         _check_split(split, replicated)
 
-    types, state = _trace_init(as_link("state_shardings: tx", tx), params)
+    types, state = trace_init(as_link("state_shardings: tx", tx), params)
     paths = [path for path, x in flatten_with_paths(state) if x is not None]
     unsplit, shardings = bookkeeping(state), []
     for path, x, owner in zip(paths, types, owners(state, layout, sharded)):
@@ -118,8 +110,7 @@ def _axis_sizes(sharding: Placement) -> dict[Hashable, int]:
 
 
 def _axes_of(sharding: Placement) -> tuple[Hashable, ...]:
-    spec = sharding if isinstance(sharding, PartitionSpec) else getattr(sharding, "spec", ())
-    return tuple(spec)
+    return tuple(sharding if isinstance(sharding, PartitionSpec) else getattr(sharding, "spec", ()))
 
 
 def _reduced(sharding: Placement, shape: tuple[int, ...], full: tuple[int, ...]) -> Placement:

@@ -103,12 +103,10 @@ def _is_clock(node: object) -> bool:
 
 def _all_clocks(tree: Tree) -> list[Tree]:
     """Every node in `tree` that counts the steps of a schedule, itself included."""
-    nodes = (x for _, node in walk(tree) for x in (node, *_schedule_states(node)))
+    nodes = [node for _, node in walk(tree)]
+    # `walk` does not enter the states of the schedules that `inject_hyperparams` runs.
+    nodes += [x for n in nodes if isinstance(n, InjectState) for x in n.hyperparams_states.values()]
     return list(filter(_is_clock, nodes))
-
-
-def _schedule_states(node: Tree) -> list[Tree]:
-    return [*node.hyperparams_states.values()] if isinstance(node, InjectState) else []
 
 
 def _clocks(state: Tree, name: str | None) -> list[Tree]:

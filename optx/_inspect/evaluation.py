@@ -114,8 +114,7 @@ def _rule_weights(state: RuleState) -> EvalWeights | None:
     if not rules:
         return None
     (rule,) = rules.values()
-    formula = functools.partial(_for_leaf, rule, state.scalars)
-    return EvalWeights(Rank.RULE, state.slots, formula)
+    return EvalWeights(Rank.RULE, state.slots, functools.partial(_for_leaf, rule, state.scalars))
 
 
 def _for_leaf(rule: type[RuleHooks], scalars: dict[str, Array], stored: Stored, p: Array) -> Array:

@@ -4,7 +4,7 @@ The names are those that `metrics` reports and `name=` takes. An edit keeps each
 place, so that the next step compiles no new program.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -34,7 +34,10 @@ class Found(NamedTuple):
 
 def find(state: Tree, name: str | None = None) -> list[Found]:
     """Every record, or those in the link or group called `name`."""
-    found = _named(list(_entries(state)))
+    nodes = dict(walk(state))
+    # A record that only holds groups is not listed, since its links go by their groups' labels.
+    paths = [k for k, x in nodes.items() if is_record(x) and DECLARATIONS[type(x)].groups is None]
+    found = _named([_found_at(path, nodes) for path in paths])
     if not found and any("steps" in path[-2:] for path, _ in flatten_with_paths(state)):
         raise TypeError(
             "This state has been turned into plain dicts. Restore it into a target from "
@@ -52,14 +55,6 @@ def find(state: Tree, name: str | None = None) -> list[Found]:
 def exactly(entries: list[Found], name: str | None) -> list[Found]:
     """The link called `name` if it is among `entries`, else all of those under that name."""
     return [entry for entry in entries if entry.name == name] or entries
-
-
-def _entries(state: Tree) -> Iterator[Found]:
-    nodes = dict(walk(state))
-    for path, node in nodes.items():
-        # One that only holds groups goes by their labels.
-        if is_record(node) and DECLARATIONS[type(node)].groups is None:
-            yield _found_at(path, nodes)
 
 
 def _found_at(path: Path, nodes: Mapping[Path, Tree]) -> Found:

@@ -175,11 +175,14 @@ class _RunningMean:
 
     def result(self) -> Tree:
         layout = Layout(self._template)
-        means = {}
-        for i, (path, like) in enumerate(zip(layout.paths, layout.leaves)):
-            if path in self._means:  # each wide mean is freed as soon as it has been cast
-                means[i] = _placed(cast(self._means.pop(path), like.dtype), like)
-        return layout.replace(means)
+        # Popping frees each float32 mean as soon as it has been cast.
+        return layout.replace(
+            {
+                i: _placed(cast(self._means.pop(path), like.dtype), like)
+                for i, (path, like) in enumerate(zip(layout.paths, layout.leaves))
+                if path in self._means
+            }
+        )
 
     def _check(self, tree: Tree, arrays: dict[Path, Array], label: str) -> None:
         if is_state(tree) or not arrays:

@@ -16,7 +16,7 @@ from optx._core.link import Link
 from optx._core.plan import Bound
 from optx._core.records import State, nested_states
 from optx._core.step import Planned, execute
-from optx._inspect.abstract import abstract_state
+from optx._inspect.abstract import trace_init
 from optx._stored import stored
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, is_trainable, pick
@@ -91,7 +91,7 @@ def summary(tx: Any, params: Tree) -> Summary:
           - decays 1 leaf (5,000): w
     """
     whole, layout = chain(as_link("summary: tx", tx)), Layout(params)
-    state = abstract_state(whole, params)
+    _, state = trace_init(whole, params)
     shapes = {
         i: x if is_array(x) else jax.eval_shape(lambda x=x: x)
         for i, x in layout.select(is_trainable).items()

@@ -106,8 +106,7 @@ def curve(
 
 def over_runs(reduce: Callable[..., np.ndarray], values: np.ndarray) -> np.ndarray:
     """Reduces the first axis with a function such as `np.nanmedian`, ignoring infinities too."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of all-NaN slices
         return reduce(np.where(np.isfinite(values), values, np.nan), axis=0)
 
 

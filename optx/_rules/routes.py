@@ -87,16 +87,14 @@ class Route(NamedTuple):
         return jnp.split(matrices, list(itertools.accumulate(self.split[:-1])), axis=-1)
 
     def from_blocks(self, blocks: list[Array], shape: Shape) -> Array:
-        return self.from_matrices(jnp.concatenate(blocks, -1) if self.split else blocks[0], shape)
+        matrices = jnp.concatenate(blocks, -1) if self.split else blocks[0]
+        order = self._order(len(shape))
+        return matrices.reshape([shape[a] for a in order]).transpose(np.argsort(order).tolist())
 
     def to_matrices(self, x: Array) -> Array:
         """`x`, shaped `(*others, inputs, outputs)`."""
         others = (x.shape[axis] for axis in self._others(x.ndim))
         return x.transpose(self._order(x.ndim)).reshape(*others, *self.sides(x.shape))
-
-    def from_matrices(self, matrices: Array, shape: Shape) -> Array:
-        order = self._order(len(shape))
-        return matrices.reshape([shape[a] for a in order]).transpose(np.argsort(order).tolist())
 
     def _others(self, rank: int) -> list[int]:
         return [axis for axis in range(rank) if axis not in (*self.inputs, *self.outputs)]

@@ -18,7 +18,7 @@ _SHARDING_KEYS = ("out_sharding", "optimizer_sharding")
 
 
 def _is_a(node: object, module: str, name: str) -> bool:
-    # optx does not import Flax, and a box can exist only if the user has.
+    """`isinstance` for a class of Flax's. optx never imports Flax, but a user with boxes has."""
     return isinstance(node, getattr(sys.modules.get(module), name, ()))
 
 

@@ -17,6 +17,7 @@ from optx._trees.boxes import unbox_leaves
 from optx._trees.leaves import (
     Arrays,
     Path,
+    all_nodes,
     flatten_with_paths,
     is_array,
     is_masked_node,
@@ -55,14 +56,8 @@ class Layout:
     @functools.cached_property
     def holders(self) -> list[type]:
         """For each leaf, the class of the node that holds it."""
-        nodes: dict[jax.tree_util.KeyPath, type] = {}
-
-        def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
-            nodes[keys] = type(node)
-            return node is None
-
-        leaves = jax.tree.leaves_with_path(self.tree, visit, is_leaf_takes_path=True)
-        return [nodes[keys[:-1]] for keys, _ in leaves]
+        nodes = all_nodes(self.tree, is_none)
+        return [type(nodes[keys[:-1]]) for keys, _ in jax.tree.leaves_with_path(self.tree, is_none)]
 
     def show(self, i: int) -> str:
         """A leaf's path, as an error quotes it."""
@@ -191,9 +186,10 @@ class Layout:
         """The values in a prefix tree. A tuple that mirrors no part of our tree is one value."""
         for path, node in flatten_with_paths(spec, lambda x: x is None or _is_tuple(x)):
             path = (*root, *path)
-            children = _children(node, path) if _is_tuple(node) else {path: node}
-            if _is_tuple(node) and (not children or children.keys() & self._nodes):
-                for child_path, child in children.items():
+            keys = getattr(node, "_fields", range(len(node))) if _is_tuple(node) else ()
+            children = [(*path, str(key)) for key in keys]
+            if _is_tuple(node) and (not children or not self._nodes.isdisjoint(children)):
+                for child_path, child in zip(children, node):
                     yield from self._entries(child, child_path)
             else:
                 yield path, node
@@ -216,11 +212,6 @@ class Layout:
 
 def _is_tuple(node: object) -> bool:
     return type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_fields"))
-
-
-def _children(node: tuple[object, ...], path: Path) -> dict[Path, object]:
-    keys = getattr(node, "_fields", range(len(node)))
-    return {(*path, str(key)): child for key, child in zip(keys, node)}
 
 
 def _is_hole(node: object) -> bool:

@@ -54,10 +54,8 @@ def without(arrays: Mapping[int, Any], leaves: Container[int]) -> Arrays:
 
 def map_leaves(function: Callable[..., Any], first: Arrays, *others: Mapping[int, Any]) -> Arrays:
     """Maps over the leaves that are in every one of the dicts."""
-    shared: Iterable[int] = first
-    for other in others:
-        shared = [i for i in shared if i in other]
-    return {i: function(first[i], *[other[i] for other in others]) for i in shared}
+    shared = set(first).intersection(*others)
+    return {i: function(first[i], *[other[i] for other in others]) for i in first if i in shared}
 
 
 Path: TypeAlias = tuple[str, ...]
@@ -91,17 +89,22 @@ def map_paired(function: Callable[..., object], new: Tree, *olds: Tree) -> Tree:
     return jax.tree.map_with_path(lambda keys, x: function(x, *(b.get(keys) for b in befores)), new)
 
 
-def keyless_nodes(tree: Tree) -> dict[Path, tuple[type, object]]:
-    """The type and auxiliary data of each node whose children have only positions for names."""
-    nodes, keyless = {}, set()
+def all_nodes(tree: Tree, is_leaf: Callable[[object], bool]) -> dict[jax.tree_util.KeyPath, Tree]:
+    """Every node of a tree, from the root down to the leaves, by JAX's key path."""
+    nodes = {}
 
     def visit(keys: jax.tree_util.KeyPath, node: Tree) -> bool:
         nodes[keys] = node
-        if keys and isinstance(keys[-1], jax.tree_util.FlattenedIndexKey):
-            keyless.add(keys[:-1])
-        return is_box(node)
+        return is_leaf(node)
 
     jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
+    return nodes
+
+
+def keyless_nodes(tree: Tree) -> dict[Path, tuple[type, object]]:
+    """The type and auxiliary data of each node whose children have only positions for names."""
+    nodes = all_nodes(tree, is_box)
+    keyless = {k[:-1] for k in nodes if k and isinstance(k[-1], jax.tree_util.FlattenedIndexKey)}
     structures: dict[Path, Any] = {_path(keys): jax.tree.structure(nodes[keys]) for keys in keyless}
     return {path: structure.node_data() for path, structure in structures.items()}
 
