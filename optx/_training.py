@@ -82,7 +82,11 @@ def make_step(
 def _split_keywords(
     keywords: dict[str, Any], loss: Callable[..., Any], filled: int, read: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for the loss and those for the links, which refuse what they do not know."""
+    """Splits the step's keywords into those for the loss and those for the links.
+
+    `filled` is the number of the loss's arguments that are given by position, and `read` has the
+    keywords that the links read. A keyword that nobody wants goes to the links, which report it.
+    """
     parameters = list(inspect.signature(loss).parameters.values()) if keywords else []
     named = {x.name for i, x in enumerate(parameters) if i >= filled or x.kind is x.KEYWORD_ONLY}
     takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters)
@@ -94,7 +98,7 @@ def _split_keywords(
 
 
 class _TrainingStep:
-    """One step on a loss of the parameters alone."""
+    """One call of the step that `make_step` returns. Its `loss` takes only the parameters."""
 
     def __init__(
         self, loss: Callable[[Tree], Tree], tx: Transformation, has_aux: bool, axis_name: AxisName
@@ -170,7 +174,8 @@ class _TrainingStep:
             grads = jax.tree.map(lambda x: widen(x) / scale if is_trainable(x) else x, grads)
 
         def value_fn(params: Tree) -> Array:
-            if axes := untracked(axis_names(self._axis_name)):  # for its gradient's mean
+            # The parameters are equal on all devices, but this makes JAX average their gradients.
+            if axes := untracked(axis_names(self._axis_name)):
                 params = jax.tree.map(
                     lambda x: lax.pmean(x, axes) if is_trainable(x) else x, params
                 )
@@ -197,7 +202,11 @@ class _TrainingStep:
 
 
 def _trained(layout: Layout) -> Arrays:
-    """A Python number that `jit` has left as it is, or that Equinox holds, is a setting."""
+    """The leaves to differentiate.
+
+    A Python float is left out if `jit` did not trace it, or if an Equinox module holds it, since it
+    is then a setting and not a parameter.
+    """
     arrays = trainable(layout)
     numbers = [i for i in arrays if not is_array(layout.leaves[i])]
     return without(arrays, [i for i in numbers if is_staging() or is_equinox_setting(layout, i)])
@@ -224,7 +233,7 @@ def _share_of_mean(x: Array, axis_name: AxisName) -> Array:
 
 
 def _summed(grad: Tree, axis_name: AxisName) -> Tree:
-    """The sum of every device's gradient. That of a table comes as its indices and its rows."""
+    """Sums a gradient over the devices. A table's comes as `(indices, rows)`, for a `Rows`."""
     if not isinstance(grad, tuple):
         return sum_over_shards(grad, axis_name)
     axes = split_axes(grad[1], axis_name)

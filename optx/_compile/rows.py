@@ -57,8 +57,8 @@ def on_rows(
         is_dense = link_of(eqn) in dense_links
         return is_dense or not outputs_without_old_buffer.isdisjoint(eqn.outvars)
 
-    # Rules have made the other rows zero, so a sum over these rows is the sum over all.
-    # A slot that only counts a row's steps depends on the mask, and not on the gradient.
+    # The masks are cut along with the gradients, since a slot that only counts a row's steps
+    # depends on the mask alone. Sums may be cut too, since rules make the other rows zero.
     groups = grads | dict(zip(masks, tables))
     cuts = Cuts(program, groups, ["reduce_sum"], objects_to=objects_to)
 
@@ -75,6 +75,7 @@ def on_rows(
             named |= {(grad, 0): rows, (mask, 0): is_named}
 
         def prepared(table: int, wanted: list[Var]) -> Callable[[], list[Array]]:
+            """Computes the whole arrays that `wanted` needs. Returns a function for its rows."""
             section = Section(cuts, table, [*map(cuts.part, wanted)])
             compute(program.eqns, values, [x[0] for x in section.inputs if x not in named])
 

@@ -1,4 +1,9 @@
-"""Argument types. Each annotation carries the check that runs at construction."""
+"""The types with which transformations and schedules annotate their arguments.
+
+Each type carries a check, as in `Decay = Annotated[Scheduled, Within("[0, 1)")]`, and `Config` runs
+it when the object is built. So a rule only has to write `b1: Decay = 0.9`. The checks come first in
+this file, and the types at the end. A traced value cannot be read, so its range is not checked.
+"""
 
 import math
 import numbers
@@ -57,6 +62,7 @@ def _scalar(label: str, value: object) -> Scalar:
 
 
 def _yaml_hint(text: str) -> str:
+    """Advice for a number that arrived as a string, which usually comes from a YAML file."""
     try:
         number = float(text)
     except ValueError:
@@ -123,7 +129,7 @@ class Within:
 
 @dataclass(frozen=True)
 class Whole:
-    """Accepts an integer from `low` up. One that decides shapes is `static`: never traced."""
+    """Accepts an integer from `low` to `high`. With `static`, it must not be traced."""
 
     low: int
     static: bool = False
@@ -162,6 +168,7 @@ def _flag(label: str, value: object) -> bool:
 
 
 def check_storage(label: str, value: Any) -> str | None:
+    """Accepts any dtype in which optx can store an array, and returns its name."""
     if value is None:
         return None
     try:
@@ -182,7 +189,7 @@ def check_state_dtype(label: str, value: object) -> str | None:
 
 
 def _mesh(label: str, value: object) -> jax.sharding.AbstractMesh | None:
-    """A mesh less its devices, so that it can be pickled."""
+    """Accepts a mesh, and drops its devices so that it can be pickled."""
     if value is not None and not isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh):
         raise TypeError(f"{label} must be a jax.sharding.Mesh, got {value!r}.")
     return None if value is None else value.abstract_mesh
@@ -206,7 +213,7 @@ def check_learning_rate(label: str, value: object) -> Scheduled | None:
 
 
 Rate = Annotated[Scheduled, check_rate]
-# As in Optax, None leaves the direction unscaled and its sign unflipped: a rate of -1.
+# As in Optax, None means that the direction is neither scaled nor negated, like a rate of -1.
 LearningRate = Annotated[Scheduled | None, check_learning_rate]
 Decay = Annotated[Scheduled, Within("[0, 1)", schedules=True)]
 Fraction = Annotated[Scheduled, Within("[0, 1]", schedules=True)]

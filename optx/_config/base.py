@@ -22,7 +22,7 @@ class PlainSignature:
     """A class's signature for `help`, with `float` in place of `Annotated[..., Within(...)]`."""
 
     def __get__(self, instance: object, owner: type) -> inspect.Signature:
-        if instance is not None:  # a schedule is called with a step, not with its arguments
+        if instance is not None:  # an instance's signature is that of its `__call__`
             raise AttributeError("__signature__")
         init = inspect.getattr_static(owner, "__init__")
         _, *parameters = inspect.signature(init).parameters.values()
@@ -33,6 +33,7 @@ class PlainSignature:
 
 
 def _plain_type(annotation: object) -> Any:
+    """The type that `help` shows for an annotation."""
     options = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated:
         return _plain_type(options[0])
@@ -111,7 +112,7 @@ class Config(metaclass=PickledByName):
     @functools.cached_property
     def _key(self) -> object:
         values = tuple((name, by_value(value)) for name, value in self._arguments())
-        # To a user's code, 1, 1.0 and True may differ.
+        # 1, 1.0 and True compare equal, but a user's own class may treat them differently.
         leaves = () if is_builtin(type(self)) else jax.tree.leaves(self._fields())
         return type(self), values, tuple(map(type, leaves))
 

@@ -1,4 +1,8 @@
-"""A transformation as nested text and HTML, for notebooks."""
+"""Lays a transformation out as nested text or HTML, for a terminal or a notebook.
+
+Both forms come from `Config._arguments`, so a new link needs no display code. `summary` uses the
+same helpers and styles for its table.
+"""
 
 import html
 import re
@@ -15,11 +19,12 @@ RULE = "rgba(128,128,128,.4)"
 
 
 def escaped(text: object) -> str:
-    """Text for HTML. A notebook would find mathematics between two signs in one element."""
+    """Escapes text for HTML. Each `$` or backslash gets a span, so a notebook sees no formula."""
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(str(text)))
 
 
 def shorten(value: object) -> str:
+    """One argument's value on one line: a function's name, or a `repr` that may be cut short."""
     text = getattr(value, "__name__", None) if callable(value) else None
     text = text or " ".join(repr(value).split())
     is_long = len(text) > _LONGEST_VALUE and not (callable(value) and isinstance(value, Config))
@@ -27,6 +32,7 @@ def shorten(value: object) -> str:
 
 
 def holds_links(value: object) -> TypeGuard[Config | dict[str, Config]]:
+    """Whether an argument is a transformation, or a dict that has one."""
     if isinstance(value, dict):
         return any(map(holds_links, value.values()))
     return isinstance(value, Config) and hasattr(value, "step")
@@ -54,6 +60,7 @@ def as_html(link: Config) -> str:
 
 
 def _box(value: Config | dict[str, Config], name: str | None) -> str:
+    """The HTML for one link, with the links that it wraps nested inside."""
     if isinstance(value, dict):
         return "".join(_box(link, label) for label, link in value.items())
     title = type(value).__name__ if value._shows_arguments else repr(value)

@@ -1,4 +1,8 @@
-"""The shapes and shardings of a state, worked out without allocating it."""
+"""`state_shardings`: works out where each array of a state belongs, without allocating any.
+
+It traces `init` for the shapes, finds the parameter that each array belongs to, and adapts that
+parameter's sharding. `summary` uses the same trace to count bytes.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -20,7 +24,7 @@ Placement: TypeAlias = Sharding | PartitionSpec | None
 
 
 def trace_init(tx: Transformation, params: Tree) -> tuple[list[jax.core.ShapedArray], Tree]:
-    """The types of the state's arrays, which name their memory, and the state in outline."""
+    """The types of the state's arrays, which include their memory, and the state as shapes."""
     layout = Layout(params)
     trace = jax.make_jaxpr(lambda arrays: tx.init(layout.replace(arrays)), return_shape=True)
     traced, state = trace(layout.select(is_array))
@@ -71,7 +75,7 @@ def state_shardings(
         sharding = replicated
         if owner is not None and is_reduction(x.shape, arrays[owner].shape):
             sharding = _reduced(given[owner], x.shape, arrays[owner].shape)
-        elif owner is not None and x.shape[1:] == arrays[owner].shape:  # a history of it
+        elif owner is not None and x.shape[1:] == arrays[owner].shape:  # a stack of past values
             sharding = _with_spec(given[owner], (None, *_axes_of(given[owner])))
         if split is not None and path not in unsplit:
             sharding = _split(sharding, x.shape, axis_names(split))
@@ -82,7 +86,7 @@ def state_shardings(
 
 
 def _on_host(sharding: Placement) -> Placement:
-    # `jit` reads a bare spec as device memory. It takes one only where a mesh is set.
+    # A bare spec cannot name host memory, so join it to the current mesh if there is one.
     if isinstance(sharding, PartitionSpec) and not jax.sharding.get_abstract_mesh().empty:
         sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
     return sharding.with_memory_kind("pinned_host") if isinstance(sharding, Sharding) else sharding
@@ -114,6 +118,7 @@ def _axes_of(sharding: Placement) -> tuple[Hashable, ...]:
 
 
 def _reduced(sharding: Placement, shape: tuple[int, ...], full: tuple[int, ...]) -> Placement:
+    """A parameter's sharding, adapted to an array that is its sum over some axes."""
     if shape == full:
         return sharding
     return _with_spec(sharding, [a if n > 1 else None for a, n in zip(_axes_of(sharding), shape)])
@@ -126,7 +131,8 @@ def _split(sharding: Placement, shape: tuple[int, ...], names: tuple[Hashable, .
         axis_names(entry) for entry in (*_axes_of(sharding), *[None] * len(shape))[: len(shape)]
     ]
     unused = tuple(name for name in names if not any(name in entry for entry in axes))
-    # The first axis keeps a row of 8-bit codes with its scale. One that is not yet split is best.
+    # Prefer an axis that is not split yet. Among those, prefer the first, which keeps each row of
+    # 8-bit codes on the same device as its scale.
     for i in sorted(range(len(shape)), key=lambda i: bool(axes[i])):
         if unused and shape[i] % math.prod(sizes[name] for name in axes[i] + unused) == 0:
             axes[i] += unused
@@ -135,6 +141,7 @@ def _split(sharding: Placement, shape: tuple[int, ...], names: tuple[Hashable, .
 
 
 def _with_spec(sharding: Placement, axes: Sequence[Hashable]) -> Placement:
+    """A placement of the same kind as `sharding`, with these mesh axes."""
     if isinstance(sharding, NamedSharding):
         return NamedSharding(sharding.mesh, PartitionSpec(*axes), memory_kind=sharding.memory_kind)
     return PartitionSpec(*axes) if isinstance(sharding, PartitionSpec) else sharding

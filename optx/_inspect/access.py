@@ -1,4 +1,9 @@
-"""Reading the metrics and the loss scale of a state, and reading or pinning its learning rate."""
+"""Reads the metrics and the loss scale of a state, and reads or pins its learning rate.
+
+A record offers its scalars through a `metrics` method. To *pin* a rate is to store it in the
+record's `pinned_rate`, which the step then uses in place of the transformation's own. Only an array
+changes, so nothing is compiled again.
+"""
 
 import functools
 from typing import Any
@@ -23,6 +28,7 @@ def _has_rate(record: Record) -> bool:
 
 
 def _rate_holder(state: Tree, name: str | None) -> RuleState | InjectState:
+    """The one record whose learning rate `name` picks. It is an error if there is not just one."""
     entries = [entry for entry in find(state, name) if _has_rate(entry.record)]
     # The rates inside `inject_hyperparams` follow from its own.
     injected = (e.record.inner for e in entries if isinstance(e.record, InjectState))
@@ -42,6 +48,7 @@ def _rate_holder(state: Tree, name: str | None) -> RuleState | InjectState:
 
 
 def _metrics_of(record: Record) -> dict[str, Array]:
+    """A record's metrics, for which only its scalars are fetched from host memory."""
     if not hasattr(record, "metrics"):
         return {}
     large = DECLARATIONS[type(record)].fields
@@ -87,7 +94,8 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
     def pin(record: Record, rate: Scalar) -> Record:
         like = unboxed(record.pinned_rate)
         record = record._replace(pinned_rate=filled(record.pinned_rate, rate, like))
-        # A record that is all zeros is taken to have been reset, and not pinned at 0.
+        # The step takes a record whose rate and pin are both 0 for one that `zeros_like` has reset.
+        # So a real pin of 0 needs a last rate that is not quite 0.
         field = "own_rate" if isinstance(record, InjectState) else "learning_rate"
         last, pinned = (fetched(unboxed(getattr(record, k))) for k in (field, "pinned_rate"))
         last = _unless_all_zero(last, pinned)
@@ -107,7 +115,8 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
             f"set_learning_rate would leave {others[0]} as it is. Assign both in the "
             "hyperparams of inject_hyperparams, or drop that wrapper, and a pin scales both."
         )
-    # A pin on the only rule inside would override this one. Among several, it is that rule's own.
+    # If there is one rule inside, release its pin, which would override the new one. If there are
+    # several, the user pinned each on purpose, so they keep their pins.
     rules = [entry.record for entry in find(record.inner) if _has_rate(entry.record)]
     released = {id(x): functools.partial(pin, rate=NOT_PINNED) for x in rules if len(rules) == 1}
     return edited(state, {id(record): pin_injected, **released})

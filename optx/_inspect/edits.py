@@ -1,4 +1,9 @@
-"""Changing a run in mid-course: `set_step` moves its schedules, and `set_params` its weights."""
+"""Changes a run between steps: `set_step` moves its schedules, and `set_params` its weights.
+
+Here a *clock* is any node of a state that counts steps for a schedule, whether it is one of optx's
+records or one of Optax's states. Both functions keep every array's dtype and placement, so the next
+step compiles nothing.
+"""
 
 import functools
 
@@ -68,6 +73,7 @@ def set_step(state: Tree, step: "Scalar", name: str | None = None) -> Tree:
 
 
 def _field(clock: Tree) -> str:
+    """The name of the field in which a clock keeps its count."""
     return next(k for k in ("steps", "gradient_step", "count") if k in clock._fields)
 
 
@@ -77,6 +83,11 @@ def _count(clock: Tree) -> jax.Array:
 
 
 def _moved(clock: Tree, step: Scalar) -> Tree:
+    """`clock` with its count set to `step`.
+
+    Some records use a count of 0 to tell that they are new, or were reset with `zeros_like`. That
+    is first recorded in another field, so that it survives the change of count.
+    """
     field = _field(clock)
     if isinstance(clock, RuleState) and clock.pinned_rate is not None:
         like = unboxed(clock.pinned_rate)
@@ -110,6 +121,7 @@ def _all_clocks(tree: Tree) -> list[Tree]:
 
 
 def _clocks(state: Tree, name: str | None) -> list[Tree]:
+    """The clocks in the link or group called `name`, or all of them if it is None."""
     entries = find(state)
     if name is None:
         return _all_clocks(state)
@@ -196,6 +208,7 @@ def set_params(state: Tree, params: Tree, mask: Mask = None) -> Tree:
 
 
 def _set(node: Tree, stored: Array, param: Array, where: Array | bool) -> Array:
+    """`stored`, with the values of `param` where the mask is true, and with its old placement."""
     stored = stored if isinstance(stored, Array) else jnp.asarray(stored)
     old = on_device(stored)
     # Even with no mask this reads `old`, so that `jit` gives the result its sharding.

@@ -1,4 +1,9 @@
-"""`eval_params`: the weights to evaluate, from whichever link of a state keeps the best ones."""
+"""`eval_params`: the weights to evaluate, from whichever link of a state keeps the best ones.
+
+A *keeper* is a link that has such weights. A wrapper's record offers them through its method
+`eval_weights`, with a rank. A rule's record is the same class for all rules, so the rule that made
+it has to be looked up first.
+"""
 
 import functools
 
@@ -32,7 +37,7 @@ def _keepers(entries: list[Found]) -> list[tuple[Found, EvalWeights]]:
 
 
 def _best(keepers: list[tuple[Found, EvalWeights]]) -> list[tuple[Found, EvalWeights]]:
-    """Those that no other link with the same leaves outranks."""
+    """Drops each keeper that is outranked by another whose leaves overlap with its own."""
 
     def overlap(a: Path, b: Path) -> bool:
         return a[: len(b)] == b[: len(a)]
@@ -102,7 +107,7 @@ def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
 
 
 def _rule_weights(state: RuleState) -> EvalWeights | None:
-    """The weights from a rule's `eval_weights`. Of the rules in one module, the newest counts."""
+    """The weights from a rule's `eval_weights`. Of a rule that was redefined, the last counts."""
     owners = (rule._owner_of("eval_weights") for rule in rules_for(state))
     rules = {owner.__module__: owner for owner in owners if owner is not RuleHooks}
     marks = [name for name in state.scalars if name.startswith("eval_weights_of_")]
@@ -118,6 +123,7 @@ def _rule_weights(state: RuleState) -> EvalWeights | None:
 
 
 def _for_leaf(rule: type[RuleHooks], scalars: dict[str, Array], stored: Stored, p: Array) -> Array:
+    """Calls a rule's `eval_weights` on one leaf's slots."""
     # A stacked state, as from `vmap` or `pmap`, has a value of each scalar for each member.
     if scalars and all(jnp.ndim(x) and jnp.shape(x)[:1] == p.shape[:1] for x in scalars.values()):
         return jax.vmap(functools.partial(_for_leaf, rule))(scalars, stored, p)

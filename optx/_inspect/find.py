@@ -58,6 +58,7 @@ def exactly(entries: list[Found], name: str | None) -> list[Found]:
 
 
 def _found_at(path: Path, nodes: Mapping[Path, Tree]) -> Found:
+    """Describes the record at `path`, by following the path down from the root of the state."""
     scope, around, groups, key = Path(), Path(), Path(), ""
     for depth, step in enumerate(path):
         parent, above = nodes[path[:depth]], nodes[path[: max(depth - 1, 0)]]
@@ -71,16 +72,16 @@ def _found_at(path: Path, nodes: Mapping[Path, Tree]) -> Found:
             scope, groups, key = (*scope, step), (*groups, step), ""
         else:
             scope += (key,) if key and is_state(parent) else ()
-            # The label stands for a group's only link.
+            # A link that is alone in its group is named by the group's label.
             is_only = groups and path[depth - 1] == groups[-1] and not key and len(parent) == 1
             key = "" if is_only and depth == len(path) - 1 else step
     if isinstance(nodes[path], InjectState) and not (path and isinstance(nodes[path[:-1]], dict)):
-        key, around = _INJECTED, (*around, _INJECTED)  # alone, it is in no dict that would name it
+        key, around = _INJECTED, (*around, _INJECTED)  # no dict around it gives it a name
     return Found(nodes[path], scope, key, around, groups)
 
 
 def _named(entries: list[Found]) -> list[Found]:
-    """Of links that want one name, the outermost gets it, and the others a number after it."""
+    """If several records want one name, the outermost gets it, and the rest are numbered."""
     wanted = ["/".join(filter(None, (*entry.scope, entry.key))) or "link" for entry in entries]
     names: dict[int, str] = {}
     for i in sorted(range(len(entries)), key=lambda i: len(entries[i].around)):
@@ -95,7 +96,7 @@ def fetched(x: Tree) -> Tree:
 
 
 def filled(field: Tree, value: Scalar, like: Array) -> Tree:
-    """`field`, which may be in a box, holding `value` with the type and the place of `like`."""
+    """Puts `value` in `field`, which may be a Flax box, with the dtype and placement of `like`."""
 
     def fill(_: object) -> Array:
         x = jnp.where(False, fetched(like), jnp.asarray(fetched(value), like.dtype))

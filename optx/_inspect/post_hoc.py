@@ -1,4 +1,8 @@
-"""Choosing an average's length after the run."""
+"""`post_hoc_ema`: rebuilds an average of any length, after the run, from saved averages.
+
+`_fit` finds each snapshot's share from the steps and widths alone, in NumPy. `_RunningMean` then
+mixes the snapshots one at a time, so that they need not all fit in memory.
+"""
 
 from collections.abc import Iterable
 
@@ -18,9 +22,10 @@ from optx._schedules.decay import check_sigma_rel, power_exponent
 from optx._trees.layout import Layout
 from optx._trees.leaves import Path, is_array, map_leaves, pick, show
 
-# The distance of the fitted profile from the wanted one, relative to it, above which we refuse.
+# A *profile* is the weight that an average gives to each step of the run. It is an error if the
+# fitted profile is further than this from the wanted one, in relative terms.
 _POOR_FIT = 0.2
-# The factor on the rounding errors of 16-bit snapshots above which we refuse.
+# It is also an error if the mix multiplies the rounding errors of 16-bit snapshots by more.
 _LARGEST_GAIN = 2
 
 
@@ -92,7 +97,8 @@ def _is_rounded(weights: Tree) -> bool:
         return True
     bits = (to_bits(x) for x in arrays if x.dtype == jnp.float32 and not is_traced(x))
     used = [(bool(jnp.any(x & 0xFFFF)), bool(jnp.any(x & 0x10000))) for x in bits]
-    # Round numbers, such as a bias of ones, have few bits too, but leave bfloat16's last unused.
+    # A widened bfloat16 has zeros in its low 16 bits. So do round numbers, such as a bias of ones,
+    # but those also leave the next bit at zero.
     return any(last for _, last in used) and not any(beyond for beyond, _ in used)
 
 
@@ -154,7 +160,7 @@ class _RunningMean:
     def __init__(self) -> None:
         self._means: dict[Path, Array] = {}
         self._total = 0.0
-        # The tree that the result is to resemble, with a description in the place of each array.
+        # The structure of the result, with a `ShapeDtypeStruct` in place of each array.
         self._template: Tree = None
 
     def add(self, tree: Tree, share: float, label: str, is_template: bool) -> None:

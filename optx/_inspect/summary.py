@@ -1,4 +1,8 @@
-"""A table of what each link does to which leaves, and what its state costs."""
+"""`summary`: a table of what each link does to which leaves, and what its state costs.
+
+It plans a step from the shapes alone, as a real step would, and asks each link's node for its
+*roles*: phrases such as "decays", each with the leaves that it applies to.
+"""
 
 import dataclasses
 import math
@@ -137,6 +141,7 @@ def _rows(planned: Planned, state: State, describe: Callable[..., list[str]]) ->
 def _native_roles(
     tx: chain, layout: Layout, shapes: Arrays, state: State
 ) -> Mapping[str, Collection[int]]:
+    """Which leaves `fused` would step in native loops, and why it would not step the others."""
     from optx._compile.native import report
 
     extra = dict.fromkeys(tx._chain.keywords & {"value", "weight"}, 1.0)
@@ -156,6 +161,7 @@ def _settings(link: Link) -> str:
 
 
 def _describe(role: str, layout: Layout, chosen: Arrays) -> str:
+    """One line for a role, such as "decays 1 leaf (5,000): w"."""
     paths = [layout.paths[i] for i in chosen]
     count, leaves = _count(chosen)
     if len(paths) > 1 and len(paths) == sum(map(is_trainable, layout.leaves)):

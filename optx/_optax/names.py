@@ -100,6 +100,7 @@ _KEYWORDS = {
 
 
 def check_attribute(owner: str, name: str) -> None:
+    """Raises an error that says what to write, if only Optax's objects have this attribute."""
     if name in _ATTRIBUTES:
         raise AttributeError(
             f"{owner} has no attribute {name!r}, which is Optax's. "
@@ -108,6 +109,7 @@ def check_attribute(owner: str, name: str) -> None:
 
 
 def check_keywords(owner: str, names: Iterable[str]) -> None:
+    """Raises an error that says what to write, if only Optax's function takes one of `names`."""
     for name in names:
         if hint := _KEYWORDS.get(owner, {}).get(name):
             raise TypeError(
@@ -195,6 +197,7 @@ _IN_CONTRIB = """
 
 
 def missing_name(name: str) -> AttributeError:
+    """The error for `optx.<name>`, with what to write instead if Optax has that name."""
     return AttributeError(f"module 'optx' has no attribute {name!r}{_hint(name)}", name=name)
 
 

@@ -1,8 +1,13 @@
-"""Optax's states. Each is known by its fields, since a checkpoint has lost its class."""
+"""Recognises Optax's states for the code that converts, edits or wraps them, such as `carry_over`.
+
+A state is known by the names of its fields and not by its class. That needs no import of Optax, and
+still works after a checkpoint has turned the named tuple into a dict.
+"""
 
 from collections.abc import Collection, Mapping
 
-# Optax's named tuples. The fields after a bar may hold no array, and Flax NNX then leaves them out.
+# The fields of each of Optax's named tuples, and our name for its kind. The fields after a bar are
+# optional, since they may hold no array, and Flax NNX then leaves them out.
 OPTAX_KINDS = {
     "count": "schedule",
     "trace": "trace",
@@ -33,6 +38,7 @@ OPTAX_KINDS = {
 
 
 def kind_with(fields: Collection[str], kinds: Mapping[str, str] = OPTAX_KINDS) -> str | None:
+    """The kind of state that has exactly these fields, or None if there is none."""
     for names, kind in kinds.items():
         required, _, optional = (set(words.split()) for words in names.partition("|"))
         if required <= set(fields) <= required | optional:

@@ -1,4 +1,8 @@
-"""Adafactor."""
+"""Adafactor, which saves memory by keeping only the row and column means of Adam's second moment.
+
+Its slots therefore depend on a leaf's shape. A large matrix has `nu_row` and `nu_column`, and any
+other leaf has a full `nu`.
+"""
 
 import functools
 from dataclasses import KW_ONLY
@@ -29,7 +33,7 @@ from optx._core.rule.rule import Rule
 
 
 def _factored_axes(shape: tuple[int, ...], h: Hyper) -> list[int]:
-    """The two longest axes, longer last; or none if the leaf is too small to factor."""
+    """The two longest axes, with the longer one last. It is empty if the leaf is not factored."""
     axes = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
     worth_it = h.factored and len(axes) == 2 and shape[axes[0]] >= h.min_dim_size_to_factor
     return axes if worth_it else []

@@ -1,4 +1,8 @@
-"""Adam, and the moments that its relatives share."""
+"""Adam and AdamW, and the functions for their two moments.
+
+This is the model for writing a rule. The other rules that keep such moments, including Muon's
+fallback and SOAP, call `first_moment` and `second_moment` from here.
+"""
 
 from dataclasses import KW_ONLY
 
@@ -44,6 +48,7 @@ def second_moment(g: Array, slots: Slots, b2: Array | float, t: Array) -> Array:
 
 
 def adam_direction(g: Array, slots: Slots, h: Hyper, nesterov: bool = False) -> Array:
+    """Updates both moments, and returns Adam's step before the learning rate and its sign."""
     m, v = first_moment(g, slots, h.b1, h.t, nesterov), second_moment(g, slots, h.b2, h.t)
     return divide_with_eps(m, sqrt(v + h.eps_root) + h.eps, h.eps)
 

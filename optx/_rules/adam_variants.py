@@ -1,4 +1,7 @@
-"""Adam's relatives: NAdam, AdaMax, AdaBelief, AdEMAMix and RAdam."""
+"""Adam's relatives: NAdam, AdaMax, AdaBelief, AdEMAMix and RAdam.
+
+Each changes one part of Adam, and takes the rest from the functions in `adam.py`.
+"""
 
 from dataclasses import KW_ONLY
 from typing import Annotated

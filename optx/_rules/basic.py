@@ -1,4 +1,8 @@
-"""Small links to build chains from. They scale, decay or clean the updates, and keep no moments."""
+"""Small links to build chains from. They scale, decay or clean the updates, and keep no moments.
+
+Some of them set `_effect`, which tells the core whether the link may change the sign of an update.
+The core uses that to refuse a chain that would climb the loss.
+"""
 
 import functools
 from dataclasses import KW_ONLY
@@ -72,6 +76,7 @@ class set_to_zero(Transformation):
 
 
 def _differs_by_leaf(step_size: Any) -> bool:
+    """Whether `step_size` has a factor for each leaf or element, and not one for them all."""
     is_tree = step_size is not None and not jax.tree_util.all_leaves([step_size])
     return is_tree or isinstance(step_size, by_path) or _has_axes(step_size)
 
@@ -100,6 +105,7 @@ def _check_step_size(label: str, value: Any) -> Any:
 
 
 def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
+    """Checks one leaf's factor against the leaf's shape, and returns it as a float or an array."""
     check_broadcasts(factor, shape)
     if isinstance(factor, int | np.ndarray | np.integer):  # 32 bits may not hold an integer
         return factor * 1.0
@@ -107,7 +113,11 @@ def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
 
 
 def _is_positive(factors: Tree) -> bool:
-    """Whether they are known to be. A 0 may be the start of a negative schedule."""
+    """Whether every factor is known to have a positive entry before the step runs.
+
+    A schedule or a traced value is not known. Nor does 0 count, which may start a negative
+    schedule.
+    """
     leaves = jax.tree.leaves(factors)
     return not any(callable(x) or is_traced(x) or np.max(np.asarray(x)) <= 0 for x in leaves)
 
@@ -229,7 +239,8 @@ class add_decayed_weights(Rule):
     @functools.cached_property
     def _effect(self) -> Effect:  # type: ignore[override]
         decay = self.weight_decay
-        if callable(decay):  # a negative one follows the rate
+        # A negative decay belongs after the learning rate. A schedule's sign is read at step 1.
+        if callable(decay):
             with jax.ensure_compile_time_eval():
                 decay = decay(jnp.int32(1))
         return Effect.DECAYS if _is_positive(decay) else Effect.RESIZES
@@ -256,7 +267,8 @@ class zero_nans(Rule):
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
-        return {"found_nan": jnp.any(jnp.isnan(p) & False)}  # typed as `apply` will leave it
+        # This is False, but computed from `p`, so that its type is the one that `apply` gives it.
+        return {"found_nan": jnp.any(jnp.isnan(p) & False)}
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

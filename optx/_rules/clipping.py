@@ -1,4 +1,9 @@
-"""Clipping by element, by unit, by leaf and by the global norm."""
+"""Links that limit the size of the updates: by element, by unit, by leaf, or all together.
+
+The first three look at one leaf at a time, so they are rules. `clip_by_global_norm` needs the whole
+tree, so it is a link with a record of its own. It takes the norm from the flow, which shares one
+measurement with any guard or loss scale around it.
+"""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, NamedTuple
@@ -100,7 +105,10 @@ class clip_by_global_norm(Transformation):
 
 @jax.jit
 def _factors(measured: Norm, limit: Array | float) -> tuple[Array, Array]:
-    """Two numbers whose product is `min(1, limit / norm)`, which alone could underflow."""
+    """Two numbers whose product is `min(1, limit / norm)`.
+
+    They are applied one after the other, since for a huge norm their product would underflow.
+    """
     within = measured.value <= limit
     shrink = safe_divide(jnp.where(within, 0, limit), measured.scaled, 1)
     return jnp.where(within, 1, measured.rescale), jnp.where(within, 1, shrink)
@@ -159,7 +167,7 @@ class adaptive_grad_clip(Rule):
         limit, far = h.clipping * jnp.maximum(param_norm(h, axis), h.eps), far_from_one(g.dtype)
 
         def careful(g: Array) -> Array:
-            """A unit whose squares overflow is measured at a smaller scale, and negated."""
+            """Where a unit's squares overflow, gives minus the norm of `g / far` instead."""
             size = norm(g, axis)
             return jnp.where(jnp.isfinite(size), size, -norm(g * (1 / far), axis))
 
@@ -190,7 +198,7 @@ class clip_by_block_rms(Rule):
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
-        norm = branchless_norm(g)  # of gradients whose squares overflow, too
+        norm = branchless_norm(g)  # right even if the squares of `g` overflow
         size = norm._replace(scaled=rms(norm.scaled, trained_size(g, h))).value
         within = size <= h.threshold
         return g * safe_divide(jnp.where(within, 1, h.threshold), jnp.where(within, 1, size), 1)

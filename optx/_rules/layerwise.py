@@ -1,4 +1,8 @@
-"""Rules that size each leaf's step by that leaf's norm."""
+"""LAMB and LARS, which make the size of each leaf's step proportional to that leaf's norm.
+
+They take their directions from `adam.py` and `sgd.py`, and multiply them by a *trust ratio*: the
+norm of the parameter over the norm of the direction.
+"""
 
 from dataclasses import KW_ONLY
 
@@ -26,6 +30,7 @@ from optx._rules.sgd import with_momentum
 
 
 def _trust(p_norm: Array, u: Array) -> Array:
+    """The trust ratio `|p| / |u|`, or 1 if either norm is 0."""
     return jnp.where(p_norm == 0, 1, safe_divide(p_norm, norm(u), 1))
 
 
@@ -116,7 +121,7 @@ class lars(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         u, trust = decayed(g, p, h.weight_decay, h.weight_decay_mask), jnp.ones((), p.real.dtype)
         if h.trust_ratio_mask:
-            # Only the direction of `u` counts, so it may be of a size whose square is out of range.
+            # `u` may be too large or too small to square, so this is the norm of `u * rescale`.
             p_norm, (u_norm, rescale) = param_norm(h), norm_of([u])
             is_scaled = (p_norm != 0) & (u_norm != 0)
             ratio = safe_divide(h.trust_coefficient * p_norm, u_norm + h.eps * rescale, 1)

@@ -1,4 +1,12 @@
-"""Muon."""
+"""Muon, which makes each weight matrix's momentum orthogonal, and uses AdamW for other leaves.
+
+`routes.py` decides which leaves are matrices, and along which axes. `newton_schulz.py` has the
+iteration. This module joins them in three hooks, which the core calls in this order:
+
+    matrices_for_apply   updates the momentum, and cuts it into matrices
+    map_matrix           runs the iteration on one matrix, on whichever device the core picks
+    apply                reads the results from `h`, and builds the leaf's update
+"""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -158,7 +166,7 @@ class muon(Rule):
     def _per_leaf(self, layout: Layout, leaves: Arrays) -> PerLeaf:
         values, name = super()._per_leaf(layout, leaves), "muon_weight_dimension_numbers"
         routes = with_equinox_routes(values[name], layout)
-        if self.normalize_neurons and routes != values[name]:  # the state's shape depends on it
+        if self.normalize_neurons and routes != values[name]:  # it would change the slots' shapes
             raise ValueError(
                 "muon: normalize_neurons needs the axes of Equinox's weights, which have their "
                 f"outputs first. Give them optx.MatrixAxes(inputs=1, outputs=0) in {name}. "
@@ -274,6 +282,7 @@ def _relies_on_outputs_last(route: Route, h: Hyper) -> bool:
 
 
 def _muon_direction(route: Route, slots: Slots, h: Hyper) -> Array:
+    """Scales the orthogonal matrices that `map_matrix` made, and gives them the leaf's shape."""
     blocks = [
         getattr(h, f"x_{i}") * getattr(h, f"unit_{i}")[..., None, None]
         for i in range(len(route.split) or 1)
@@ -287,6 +296,7 @@ def _muon_direction(route: Route, slots: Slots, h: Hyper) -> Array:
 
 
 def _scale_for_shape(x: Array, h: Hyper) -> Array:
+    """The factor that lets matrices of different shapes share one learning rate."""
     inputs, outputs = (jnp.asarray(side, x.real.dtype) for side in x.shape[-2:])
     if h.consistent_rms is None:
         return jnp.sqrt(jnp.maximum(1, outputs / jnp.maximum(inputs, 1)))
@@ -294,7 +304,11 @@ def _scale_for_shape(x: Array, h: Hyper) -> Array:
 
 
 def _normalize_neurons(blocks: list[Array], route: Route, slots: Slots, h: Hyper) -> list[Array]:
-    """Both norms of a block follow from its neurons' own, so it is read only once for them."""
+    """NorMuon: divides each output's column by its running size, and restores the block's norm.
+
+    The block's norms before and after both follow from the norms of its columns, so the block is
+    read only once to find them.
+    """
     lengths, inputs = [norm(x, -2) for x in blocks], max(blocks[0].shape[-2], 1)
     newest = square(route.from_blocks(lengths, slots.nu_neuron.shape)) / inputs
     decay = h.beta if h.neuron_decay is None else h.neuron_decay

@@ -47,7 +47,8 @@ _POLAR_EXPRESS_MARGIN = 1.01
 # Steps on `R` alone never correct its rounding error, which grows with the square of the product of
 # their `a`s. Up to this product, float16 stays accurate. It allows three standard steps.
 _MAX_GRAM_GROWTH = 42
-# Where the iterate's largest singular value is meant to end. float16 holds four times as much.
+# The iterate is scaled so that its largest singular value ends near this, a quarter of the largest
+# float16.
 _PEAK = 2.0**14
 
 
@@ -79,9 +80,10 @@ def _polar_express(step: int) -> Triple:
 
 
 def precondition(m: Array, kind: str, eps: ArrayLike, table: Table) -> tuple[Array, Array]:
-    """The first iterate as `x * unit`: `m`, scaled down until no singular value is over 1.
+    """Scales `m` down until no singular value is over 1, and returns it as `x` and `unit`.
 
-    In that unit every iterate is well within the range of float16, however small `m` is.
+    The scaled matrix is `x * unit`. The unit is chosen so that `x` stays well within the range of
+    float16 throughout the iteration, however small `m` is.
     """
     size = branchless_norm(m)
     m, rescale = m * size.rescale, size.rescale  # now its squares are in range
@@ -98,7 +100,11 @@ def precondition(m: Array, kind: str, eps: ArrayLike, table: Table) -> tuple[Arr
 
 
 def _by_gram(x: Array, kind: str, floor: Array) -> Array:
-    """The factor for all of `x` or, with "aol", for each of its longer lines."""
+    """A factor that brings the singular values of `x` below 1, from a bound on its Gram matrix.
+
+    For "schatten" it is one number. For "aol" there is one for each row, or each column if `x` is
+    tall.
+    """
     gram = x.T.conj() @ x if _is_tall(x) else x @ x.T.conj()
     axis = 0 if _is_tall(x) else 1
     bound = norm(gram) if kind == "schatten" else jnp.abs(gram).sum(axis, keepdims=True)
@@ -139,7 +145,10 @@ def _growth(table: Table) -> float:
 
 
 def _runs(table: Table) -> list[Table]:
-    """Splits the steps into runs that share one `R`. The first, which matters most, is shortest."""
+    """Splits the steps into runs, each of which computes `R` from `X` only once.
+
+    Runs are filled from the end, so that the first, whose errors matter most, is the shortest.
+    """
     start = len(table) - 1
     while start > 0 and _growth(table[start - 1 :]) <= _MAX_GRAM_GROWTH:
         start -= 1

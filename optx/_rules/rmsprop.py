@@ -1,4 +1,8 @@
-"""Rules that divide by a running size of the gradient: RMSProp, AdaGrad and Adadelta."""
+"""Rules that divide by a running size of the gradient: RMSProp, AdaGrad and Adadelta.
+
+All three keep that size, squared, in the slot `nu`, except that centered RMSProp keeps a mean and a
+variance. RMSProp takes its optional momentum from `sgd.py`.
+"""
 
 from dataclasses import KW_ONLY
 
@@ -80,7 +84,7 @@ class rmsprop(Rule):
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         boost = 1 / bias_correction(h.decay, h.t) if h.bias_correction else 1
         if h.centered:
-            # Storing the variance spares it the cancellation of mean square less squared mean.
+            # Keep the variance itself. Computing it as `E[g*g] - E[g]**2` would lose digits.
             slots.update_moment("variance", h.decay * square(g - slots.mu), h.decay)
             slots.update_moment("mu", g, h.decay)
             v = jnp.maximum(boost * (slots.variance - (boost - 1) * square(slots.mu)), 0)

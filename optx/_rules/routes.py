@@ -1,4 +1,9 @@
-"""Which leaves Muon trains, and how each is read as matrices."""
+"""Decides which leaves Muon trains, and how to read each of them as a stack of matrices.
+
+The user gives each leaf a name such as `"auto"`, or a `MatrixAxes`. `route_for` turns that into a
+`Route`, which reshapes the leaf into matrices and back for `muon.py`. The functions at the end
+recognise layouts that the default would misread: Equinox's, torch's, and scanned layers.
+"""
 
 import itertools
 import math
@@ -55,7 +60,11 @@ class MatrixAxes(Config):
 
 
 class Route(NamedTuple):
-    """A leaf's input axes and output axes; any others index matrices. With none, it is AdamW's."""
+    """How to read one leaf as matrices. A leaf with no `inputs` is trained by AdamW instead.
+
+    The `inputs` axes are flattened into the rows, and the `outputs` axes into the columns. Any
+    other axes make a stack of such matrices.
+    """
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -87,6 +96,7 @@ class Route(NamedTuple):
         return jnp.split(matrices, list(itertools.accumulate(self.split[:-1])), axis=-1)
 
     def from_blocks(self, blocks: list[Array], shape: Shape) -> Array:
+        """Undoes `blocks` and `to_matrices`, to give an array of this `shape`."""
         matrices = jnp.concatenate(blocks, -1) if self.split else blocks[0]
         order = self._order(len(shape))
         return matrices.reshape([shape[a] for a in order]).transpose(np.argsort(order).tolist())
@@ -104,6 +114,7 @@ class Route(NamedTuple):
 
 
 def route_for(value: object, shape: Shape) -> Route:
+    """The route that the user's `value` means for a leaf. The caller begins each error message."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     rank, name, split = len(shape), None, tuple[int, ...]()
@@ -136,6 +147,7 @@ def route_for(value: object, shape: Shape) -> Route:
 
 
 def _from_start(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """`axes` as a tuple, with each negative one counted from the start instead."""
     return tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
 
 

@@ -107,7 +107,7 @@ class schedule_free_adamw(Rule):
         h.peak_rate = jnp.maximum(h.peak_rate, next_rate)
         weight = jnp.where(h.peak_rate > 0, h.peak_rate, 1) ** h.weight_lr_power * (h.peak_rate > 0)
         h.weight_sum += weight
-        # Not 0 only on the first step after `b1` has changed.
+        # The relative change in `b1` since the last step, which is nearly always 0.
         h.change = safe_divide(cast_like(h.b1, h.interpolation), h.interpolation, 1) - 1
         h.change = jnp.where((h.t == 1) | (abs(h.change) < 1e-6), 0, h.change)
         h.c, h.interpolation = safe_divide(weight, h.weight_sum, 0), h.b1
@@ -119,7 +119,8 @@ class schedule_free_adamw(Rule):
         slots.z += z_step
         gap = slots.z - p
         if h.z_dtype == "bfloat16" and not jnp.iscomplexobj(p):
-            # The rounding of `z` must not move `p`: it is no gap, and none outruns the steps taken.
+            # Rounding `z` must not move `p`. So ignore a gap that is only rounding, and limit any
+            # other to the distance that the steps so far could have covered.
             reach = (
                 2 * h.t * jnp.maximum(h.peak_rate, h.learning_rate) * (1 + h.weight_decay * abs(p))
             )
@@ -226,7 +227,7 @@ class prodigy(Rule):
 
 
 def _step_sizes(h: Hyper) -> tuple[Array, Array, Array]:
-    """`d` as the last step left it, `step`, and the gradient's weight in `s`."""
+    """Prodigy's `d` from the last step, its `step`, and the weight of the gradient in `s`."""
     d = jnp.maximum(h.estim_lr, h.estim_lr0)
     step = h.learning_rate * d * sqrt(bias_correction(h.b2, h.t)) / bias_correction(h.b1, h.t)
     return d, step, (d if h.safeguard_warmup else step) * (d / h.estim_lr0)

@@ -1,4 +1,8 @@
-"""Gradient descent and the forms of momentum, of which Lion keeps only the sign."""
+"""Gradient descent, the forms of momentum, and Lion, which steps by the sign of a momentum.
+
+`sgd` sums gradients and then applies the learning rate, whereas `momentum` applies the rate first.
+Both use `with_momentum`, as do LARS and RMSProp.
+"""
 
 from dataclasses import KW_ONLY
 
@@ -169,7 +173,8 @@ class lion(Rule):
         lead = update_moment(slots.mu, g, h.b1)
         slots.update_moment("mu", g, h.b2)
         if isinstance(h.b2, float) and h.b2 >= 0.5:
-            # The same times b2, from the new moment, so that the old one need not be kept.
+            # This is `b2 * lead`, which has the same sign. It uses only the new moment, so the
+            # old one need not be kept.
             lead = h.b1 * slots.mu + (h.b2 - h.b1) * g
         direction = decayed(jnp.sign(lead), p, h.weight_decay, h.mask, h.cautious_decay)
         return -h.learning_rate * direction

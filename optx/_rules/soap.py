@@ -1,4 +1,9 @@
-"""SOAP."""
+"""SOAP, which runs AdamW on gradients that are rotated into a slowly changing basis.
+
+For each axis of a leaf it keeps a Gram matrix of the gradients, `gram_<axis>`, and that matrix's
+approximate eigenvectors, `basis_<axis>`. `apply` runs on every step. Every few steps the core also
+calls `matrices_for_refresh`, `map_matrix` and `refresh_slots`, in that order, to renew the bases.
+"""
 
 from dataclasses import KW_ONLY
 from typing import Any, TypeAlias
@@ -33,17 +38,18 @@ from optx._rules.adam import first_moment, second_moment
 
 Axes: TypeAlias = tuple[int, int] | tuple[list[int], list[int]]
 
-# The largest gap between two stored values, as a share of either.
+# For each `state_dtype`, the largest relative gap between two neighbouring values.
 _SPACING = {"bfloat16": 2.0**-7, "int8": 2.0**-3}
 
 
 def _preconditioned(x: Array, h: Hyper) -> list[int]:
+    """The axes of `x` that get a basis. A vector has none."""
     sizes = x.shape if x.ndim > 1 else ()
     return [axis for axis, size in enumerate(sizes) if 1 < size <= h.max_precond_dim]
 
 
 def _product(x: Array, y: Array, axes: Axes = (1, 0)) -> Array:
-    """In full float32, since an accelerator's default products round their operands.
+    """`tensordot` in full float32, since by default an accelerator rounds the operands.
 
     That would leak large directions into those where `v` is tiny, and the step divides by `v`.
     """
@@ -163,18 +169,20 @@ class soap(Rule):
 
 
 def _denoised(m: Array, g: Array, v: Array, bases: dict[int, Array], h: Hyper) -> Array:
-    """The rotated `m`, giving way to the rotated `g` where it is mostly rounding error.
+    """Replaces the rotated `m` by the rotated `g` wherever `m` is mostly rounding error.
 
     `m` is rounded in the parameter's own basis. Rotating it spreads the error of its large elements
     into directions in which `v` is tiny, and there the step is that error over almost nothing.
     """
     noise = v
-    for axis, basis in bases.items():  # to each element's mean square, which sets its error
+    # Rotate `v` back to get each stored element's mean square, which sets its rounding error. Then
+    # rotate that error forwards again.
+    for axis, basis in bases.items():
         noise = _along(noise, axis, square(basis).T)
     for axis, basis in bases.items():
         noise = _along(noise, axis, square(basis))
     # One rounding adds a variance of about a twelfth of the gap squared, and `m` sums many of them.
     noise *= _SPACING[h.state_dtype] ** 2 / (12 * (1 - h.b1**2))
     trust = lax.stop_gradient(safe_divide(v, v + 4 * noise, 1))
-    # At its full size: over many steps, gradients add up to what their average does.
+    # `g` needs no scaling to stand in for `m`, since over many steps both have the same sum.
     return trust * m + (1 - trust) * g

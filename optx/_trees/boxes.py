@@ -27,7 +27,7 @@ def is_box(node: object) -> bool:
 
 
 def unbox_leaves(leaves: list[Tree]) -> list[Tree]:
-    """`leaves` with the array in place of each box that JAX takes for a leaf: `hijax=True`."""
+    """Unboxes the variables that JAX treats as leaves, which Flax makes with `hijax=True`."""
     variable = getattr(sys.modules.get(_VARIABLE[0]), _VARIABLE[1], ())
     values = (x.get_value() if isinstance(x, variable) else x for x in leaves)
     return [value if hasattr(value, "dtype") else x for value, x in zip(values, leaves)]
@@ -46,7 +46,8 @@ def unboxed(tree: Tree) -> Tree:
 def refit_boxes(slots: Tree, params: Tree) -> Tree:
     """Corrects the sharding annotation of each boxed slot that is not shaped like its parameter.
 
-    Flax shards whatever a box holds as the box says, which for such a slot would not divide.
+    Flax shards an array as its box says. A slot inherits its parameter's box, whose annotation
+    might split an axis that has length 1 in the slot.
     """
 
     def refit(param: Tree, box: Tree) -> Tree:

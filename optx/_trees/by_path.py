@@ -1,4 +1,8 @@
-"""Values for the leaves of a tree, chosen by their paths."""
+"""`by_path`, which builds a mask, labels or any other tree of values from globs on the paths.
+
+To the rest of optx it is just a function from the parameters to a tree. Unlike a lambda, it can be
+compared, printed and pickled, and it reports a glob that has no effect.
+"""
 
 import fnmatch
 import functools
@@ -75,8 +79,9 @@ class by_path(Config):
         return layout.build({i: values[i] for i in layout.select(lambda leaf: leaf is not None)})
 
     def _check_not_overruled(self, pattern: str, winners: list[str]) -> None:
+        """Refuses a glob whose leaves all went to earlier globs, if one disagrees with it."""
         for winner in dict.fromkeys(winners):
-            is_fallback = fnmatch.fnmatchcase(winner, pattern)  # as a last "*" is
+            is_fallback = fnmatch.fnmatchcase(winner, pattern)  # such as a final "*"
             if not is_fallback and by_value(self.rules[winner]) != by_value(self.rules[pattern]):
                 raise ValueError(
                     f"by_path: {pattern!r} never wins, since the first match does, and each of its "

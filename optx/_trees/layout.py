@@ -64,7 +64,7 @@ class Layout:
         return show(self.paths[i])
 
     def select(self, wanted: Callable[[Any], bool]) -> Arrays:
-        """Our own leaves of some kind."""
+        """The leaves for which `wanted` is true, by position."""
         return {i: leaf for i, leaf in enumerate(self.leaves) if wanted(leaf)}
 
     def build(self, leaves: Mapping[int, Any]) -> Tree:
@@ -92,7 +92,7 @@ class Layout:
         return jax.tree.unflatten(structure, new)
 
     def given_to(self, function: Callable[[Tree], Tree]) -> Tree:
-        """What a user's mask or labelling gives for our tree, of which it sees only the numbers."""
+        """Calls a user's mask or labelling on our tree, with None in place of non-numbers."""
         return function(self.build(self.select(lambda x: is_array(x) or is_trainable(x))))
 
     def spread(self, spec: Tree, label: str, wanted: Collection[int]) -> Arrays:
@@ -154,6 +154,7 @@ class Layout:
         return {i: leaves[i] for i, chosen in self.mask(spec, label, leaves).items() if chosen}
 
     def _matched_by_path(self, tree: Tree, noun: str) -> list[Any]:
+        """The leaves of a tree whose structure differs from ours, in the order of our paths."""
         theirs, ours = _by_path(tree), _by_path(self.tree)
         missing, extra = _unmatched(ours, theirs), _unmatched(theirs, ours)
         if missing or extra:
@@ -180,6 +181,7 @@ class Layout:
 
     @functools.cached_property
     def _nodes(self) -> set[Path]:
+        """The path of every node in our tree, from the root down to the leaves."""
         return {prefix for path in self.paths for prefix in prefixes(path)}
 
     def _entries(self, spec: Tree, root: Path) -> Iterator[tuple[Path, object]]:
@@ -199,7 +201,11 @@ class Layout:
         return keyless_nodes(self.tree)
 
     def _check_keyless_nodes(self, tree: Tree, subject: str) -> None:
-        """Positions identify a node's children only if its auxiliary data is the same."""
+        """Refuses a custom node whose children might be in another order than ours.
+
+        A class that is registered without keys numbers its children. Those numbers mean the same in
+        two trees only if the nodes' auxiliary data is equal.
+        """
         for path, theirs in keyless_nodes(tree).items():
             if (ours := self._keyless_nodes.get(path, theirs)) != theirs:
                 raise ValueError(
@@ -219,6 +225,7 @@ def _is_hole(node: object) -> bool:
 
 
 def _check_dense(tree: Tree, noun: str, other: dict[Path, object]) -> None:
+    """Explains a mismatch caused by a sparse array, which JAX flattens into several leaves."""
     for path, node in flatten_with_paths(tree, is_sparse):
         if is_sparse(node) and path in other:
             raise ValueError(

@@ -38,7 +38,7 @@ def is_masked_node(node: object) -> bool:
 
 
 def is_sparse(node: object) -> bool:
-    # Importing the module is slow, and such an array can exist only if the user has.
+    # The module is slow to import. If the user has not imported it, no sparse array can exist.
     return isinstance(node, getattr(sys.modules.get("jax.experimental.sparse"), "JAXSparse", ()))
 
 
@@ -84,7 +84,7 @@ def flatten_with_paths(
 
 
 def map_paired(function: Callable[..., object], new: Tree, *olds: Tree) -> Tree:
-    """Maps over the leaves of `new`, each with what the `olds` have in its place, or None."""
+    """Maps over `new`. `function` also gets the leaf at the same path in each old tree, or None."""
     befores = [dict(jax.tree.leaves_with_path(old)) for old in olds]
     return jax.tree.map_with_path(lambda keys, x: function(x, *(b.get(keys) for b in befores)), new)
 
@@ -118,5 +118,6 @@ def show(path: Path) -> str:
 
 
 def nearest(text: str, paths: Iterable[Path]) -> str:
+    """The three paths that are most like `text`, quoted for an error message."""
     close = difflib.get_close_matches(text, ["/".join(path) for path in paths], n=3, cutoff=0)
     return ", ".join(map(repr, close)) or "none"

@@ -1,4 +1,8 @@
-"""For `summary`: which leaves `fused` steps natively, and why the others are left to XLA."""
+"""Tells `summary` which leaves `fused` steps natively, and why the others are left to XLA.
+
+It arranges a traced step as `runner.py` would, but builds no loops. It then follows the arrays from
+the inputs, to learn which parameter each leaf's function belongs to.
+"""
 
 import collections
 import warnings
