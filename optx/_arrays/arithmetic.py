@@ -92,7 +92,7 @@ def zero_infinities(x: Array) -> Array:
 
 def no_update(update: Array) -> Array:
     """An update that changes nothing. It is -0.0, since adding +0.0 would turn -0.0 into +0.0."""
-    return jnp.full_like(update, -0.0)  # adding +0.0 would turn a parameter's -0.0 into +0.0
+    return jnp.full_like(update, -0.0)
 
 
 @jax.jit

@@ -267,9 +267,8 @@ def _program(
         trees = own.unflatten(leaves[: own.num_leaves]), others.unflatten(leaves[own.num_leaves :])
         results, structure = jax.tree.flatten(function(static, inputs, *trees))
         position, computed, sources = {id(x): i for i, x in enumerate(leaves)}, list[Any](), []
-        for (
-            x
-        ) in results:  # an array that stands twice is an output twice, so that it can be donated
+        # An array that stands twice is an output twice, so that it can be donated.
+        for x in results:
             sources.append(position.get(id(x), len(leaves) + len(computed)))
             computed += [] if id(x) in position else [x]
         return computed, _Outputs(structure, tuple(sources))
