@@ -247,11 +247,11 @@ class loss_scale(Guard):
         """The next scale, and the number of finite steps since it changed."""
         scale = jnp.where(state.loss_scale == 0, self.init_scale, state.loss_scale)
         if not self.dynamic:
-            return jnp.full_like(scale, self.init_scale), state.good_steps
+            return jnp.full_like(state.loss_scale, self.init_scale), state.good_steps
         good_steps = safe_increment(state.good_steps)
         grows = good_steps >= self.growth_interval
         wanted = jnp.where(
             finite, jnp.where(grows, scale * self.factor, scale), scale / self.factor
         )
         bounded = jnp.clip(wanted, jnp.float32(self.min_scale), jnp.float32(self.max_scale))
-        return cast_like(bounded, scale), jnp.where(finite & ~grows, good_steps, 0)
+        return cast_like(bounded, state.loss_scale), jnp.where(finite & ~grows, good_steps, 0)

@@ -1,5 +1,6 @@
 """Without `jit`, a step is one compiled call, which is never stale and keeps nothing alive."""
 
+import copy
 import gc
 import weakref
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.tree_util import Partial
 
 import optx
-from optx._core import eager
+from optx._arrays import compiled
 from tests.helpers import VIEWS, assert_close, gradients, random_tree, recipe, train
 
 PARAMS, ONES = random_tree(), jnp.ones(2)
@@ -78,6 +80,9 @@ def test_the_users_code_is_read_afresh_on_every_call():
     for tx in (
         optx.sgd(lambda step: now["x"] if step < 5 else 0.0),
         optx.sgd(joined),
+        optx.sgd(Partial(lambda factor, step: factor * now["x"] if step < 5 else 0.0, 1.0)),
+        optx.sgd(optx.join_schedules([Partial(lambda step: now["x"])], [])),
+        optx.chain(optx.sgd(9.0), optx.project(Partial(lambda p: [0 * p[0] + 1 - now["x"]]))),
         optx.inject_hyperparams(optx.sgd)(lambda step: now["x"]),
         optx.inject_hyperparams(lambda rate: optx.sgd(rate * now["x"]))(1.0),
         optx.chain(optx.masked(optx.scale(0.5), is_on), optx.sgd(2.0)),
@@ -126,7 +131,7 @@ def test_no_array_outlives_a_step_even_without_a_collection(wrap):
 
 
 def test_the_cache_is_bounded_and_a_step_donates_nothing():
-    assert eager._program.cache_info().maxsize == 64
+    assert compiled._program.cache_info().maxsize == 64
     tx, params = optx.adam(0.1), jnp.ones(2)
     state = tx.init(params)
     tx.step(params, params, state)
@@ -137,3 +142,70 @@ def test_a_weight_that_makes_no_sense_is_still_refused():
     tx = optx.accumulate(optx.sgd(1.0), 2, weighted=True)
     with pytest.raises(ValueError, match=r"weight must be in \[0, inf\)"):
         tx.step(ONES, ONES, tx.init(ONES), weight=-1)
+    with pytest.raises((TypeError, ValueError), match="weight"):
+        tx.step(ONES, ONES, tx.init(ONES), weight={"a": 1.0})
+    assert_close(
+        tx.step(ONES, ONES, tx.init(ONES), weight=np.int64(2**33), flush=True)[0], 0 * ONES
+    )
+
+
+@pytest.mark.parametrize("name, value", [("learning_rate", -0.1), ("b2", 1.0)])
+def test_an_injected_value_is_still_checked(name, value):
+    tx = optx.inject_hyperparams(optx.adam)(learning_rate=0.1)
+    state = tx.init(ONES)
+    state.hyperparams[name] = value
+    with pytest.raises(ValueError, match=f"{name} must be in"):
+        tx.step(ONES, ONES, state)
+
+
+@jax.tree_util.register_pytree_node_class
+class Noted:
+    def __init__(self, w, note):
+        self.w, self.note = w, note
+
+    def tree_flatten(self):
+        return (self.w,), self.note
+
+    @classmethod
+    def tree_unflatten(cls, note, leaves):
+        return cls(*leaves, note)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("notes", [({"drop": 0.1}, {"drop": 0.1}), (1, True), (np.ones(2),) * 2])
+def test_a_model_keeps_its_own_static_data(notes, view):
+    tx = optx.sgd(0.1)
+    for note in map(copy.copy, notes):
+        model = Noted(ONES, note)
+        assert view(tx, model, model, tx.init(model))[0].note is note
+
+
+def test_a_python_number_promotes_no_state():
+    with jax.enable_x64():
+        tx, params = optx.loss_scale(optx.sgd(0.1, 0.9), init_scale=4.0), jnp.ones(2, "float32")
+        state = tx.init(params)
+        new = tx.step(params, params, state)[1]
+        assert jax.tree.map(jnp.result_type, new) == jax.tree.map(jnp.result_type, state)
+
+
+def test_an_update_is_never_the_callers_numpy_array():
+    tx, grads = optx.identity(), np.ones(2, np.float32)
+    assert isinstance(tx.update(grads, tx.init(grads))[0], jax.Array)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("odd", [np.array(["a"]), np.datetime64("2020"), np.ma.array([1])])
+def test_a_leaf_that_jax_cannot_take_passes_through(odd, view):
+    tx, params = optx.sgd(0.5), {"w": ONES, "x": odd}
+    assert view(tx, {"w": ONES, "x": None}, params, tx.init(params))[0]["x"] is odd
+
+
+@pytest.mark.parametrize("mask", [1.0, [np.float32(1)], [jnp.ones(())]])
+def test_a_mask_may_be_a_float(mask):
+    tx = optx.adamw(1.0, weight_decay=0.5, mask=mask)
+    assert_close(tx.step([0 * ONES], [ONES], tx.init([ONES]))[0], [ONES / 2])
+
+
+def test_a_mask_is_not_called_on_an_empty_tree():
+    tx = optx.adamw(0.1, mask=lambda p: {"w": p["w"].ndim > 1})
+    assert tx.step({}, {}, tx.init({}))[0] == {}
