@@ -57,9 +57,11 @@ class Arguments:
         assert self._positions is not None
         try:
             program = _program(function, static, self._structures, self._positions)
-        except ValueError:  # a node's auxiliary data cannot be compared
+            computed, outputs = program(inputs, [self._leaves[i] for i in self._positions.inputs])
+        except ValueError:
+            # `jit` refuses a node whose auxiliary data has no `==`, and a `Ref` that stands twice.
+            # If the error is optx's own, the operations raise it again.
             raise NotCompiled from None
-        computed, outputs = program(inputs, [self._leaves[i] for i in self._positions.inputs])
         values = self._leaves + computed
         return tuple(
             (self._structures[x] if isinstance(x, int) else x).unflatten([values[i] for i in where])
@@ -91,7 +93,7 @@ def _positions(kinds: tuple[type, ...], param_count: int) -> _Positions | None:
     on_device = of(jax.Array) - of(jax.core.Tracer)
     in_numpy = of(np.ndarray | np.floating) - of(np.ma.MaskedArray)
     # A Python number among the parameters may be a setting, which must not become an array.
-    inputs = on_device | in_numpy | of(float, others)
+    inputs = on_device | in_numpy | of(jax.Ref, params) | of(float, others)
     if len(inputs | of(_PASSED_THROUGH, params)) < len(kinds):
         return None
     found = inputs, on_device, in_numpy, on_device.union(params)

@@ -200,6 +200,11 @@ def test_a_leaf_that_jax_cannot_take_passes_through(odd, view):
     assert view(tx, {"w": ONES, "x": None}, params, tx.init(params))[0]["x"] is odd
 
 
+def test_a_ref_may_stand_twice():
+    tx, params = optx.sgd(0.5), [jax.new_ref(ONES)] * 2
+    assert_close(tx.update([ONES] * 2, tx.init(params), params)[0], [-ONES / 2] * 2)
+
+
 @pytest.mark.parametrize("mask", [1.0, [np.float32(1)], [jnp.ones(())]])
 def test_a_mask_may_be_a_float(mask):
     tx = optx.adamw(1.0, weight_decay=0.5, mask=mask)
