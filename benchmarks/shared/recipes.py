@@ -53,7 +53,8 @@ class Jax:
         if self.through == "step":
             return self.tx.step(grads, params, state)
         updates, state = self.tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        library = optx if isinstance(self.tx, optx.GradientTransformation) else optax
+        return library.apply_updates(params, updates), state
 
     def fast_weights(self, carry):
         return carry[0]
