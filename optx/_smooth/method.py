@@ -7,7 +7,7 @@ itself, through the caller's `value_fn=`, and the link lands the parameters at t
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from optx._arrays.arithmetic import difference
 from optx._arrays.counters import counter, safe_increment
 from optx._arrays.dtypes import cast
 from optx._arrays.sharding import automatically_sharded, cast_like, full_like, vary_like
-from optx._config.arguments import Tree
+from optx._config.arguments import Tree, is_staging
 from optx._core.checker import Effect, Trait
 from optx._core.flow import Flow
 from optx._core.link import Node
@@ -29,6 +29,8 @@ from optx._smooth.search import Found, search
 from optx._smooth.vectors import Box, Vector, each, either
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves, pick
+
+T = TypeVar("T")
 
 
 @record(trees=("grad",), slots="pairs")
@@ -132,7 +134,10 @@ class QuasiNewton(Transformation):
                 return flow, state
             moving = pick(flow.params, flow.updates)
             box = None if bounds is None else box_for(plan, bounds, moving)
-            targets, new = self._search(flow, state, moving, box)
+            # As a Python number, the value would be a constant, and each step a new program.
+            extra = {**flow.extra, "value": jnp.asarray(flow.extra["value"])}
+            search = functools.partial(self._search, flow._replace(extra=extra), state, moving, box)
+            targets, new = _compiled(search)
             kept = flow.revert_if_skipped((new.grad, new.pairs), (state.grad, state.pairs))
             flow = flow.with_results(flow.results_at(targets, projections))
             return flow, new._replace(grad=kept[0], pairs=kept[1])
@@ -181,6 +186,15 @@ class QuasiNewton(Transformation):
             pairs={k: state.pairs[k] | stack.at(moving) for k, stack in memory.pairs.items()},
             curvature=memory.curvature,
         )
+
+
+def _compiled(function: Callable[[], T]) -> T:
+    """`function()`. Without `jit`, its loops would otherwise compile again on every step."""
+    if is_staging():
+        return function()
+    from optx._compile.reuse import run_compiled
+
+    return run_compiled(function)
 
 
 def box_for(plan: Plan, bounds: list[Arrays], params: Arrays) -> Box:

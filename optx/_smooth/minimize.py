@@ -54,7 +54,8 @@ def minimize(
     or `freeze` hold back. Only then is `converged` true. It also stops after `max_steps`, if the
     loss is not finite, and if a line search can get no lower, which is the usual end in float32.
 
-    Each call compiles. To solve many problems, put it under `jit` or `vmap`.
+    Each call traces the loss afresh, and compiles only if the program has changed: new arrays do
+    not change it. To solve many problems at once, put it under `jit` or `vmap`.
 
     Args:
         loss: A function from the parameters and `args` to a real scalar.
@@ -90,13 +91,17 @@ def minimize(
         raise ValueError("minimize has no floating parameter to move. For 1, write 1.0.")
     check_dtypes("minimize", layout, moving)
 
-    # Arrays are arguments, so that the program holds no copy of the data.
-    def solve(arrays: Arrays, data_arrays: Arrays) -> Minimum:
+    from optx._compile.reuse import run_compiled
+
+    inputs, structure = jax.tree.flatten((layout.select(is_array) | moving, data.select(is_array)))
+
+    def solve(*inputs: Array) -> Minimum:
+        arrays, data_arrays = jax.tree.unflatten(structure, inputs)
         given, start = data.replace(data_arrays), Layout(layout.replace(arrays))
         problem = _Problem(lambda p: loss(p, *given), link, start, list(moving))
-        return problem.solve([*arrays.values(), *data_arrays.values()], *limits)
+        return problem.solve(list(inputs), *limits)
 
-    result = jax.jit(solve)(layout.select(is_array) | moving, data.select(is_array))
+    result = run_compiled(solve, inputs)
     return result._replace(params=layout.replace(result.params))
 
 

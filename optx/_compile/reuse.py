@@ -1,0 +1,50 @@
+"""Compiles a solver only once, although it runs the user's code afresh on every call.
+
+`jax.jit` knows a function by its identity. So it compiles again for each new closure, and yet
+misses a change in a global that an old function reads. Here a function is traced on every call,
+which takes a twentieth as long as compiling, and is known by the program that it lowers to. The
+arrays that it closes over are that program's inputs, so new data compiles nothing.
+"""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+
+from optx._compile.jaxprs import Traced
+from optx._config.arguments import is_staging, is_traced
+
+T = TypeVar("T")
+
+_MOST_PROGRAMS = 16
+
+
+def run_compiled(function: Callable[..., T], arrays: Sequence[Array] = ()) -> T:
+    """`function(*arrays)`, through the program of an earlier call if that is the same."""
+    traced = Traced(function, arrays)
+    run, args = jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True), traced.args
+    if not is_staging() and not any(map(is_traced, args)) and not traced.jaxpr.effects:
+        text = run.lower(*args).as_text()
+        if _is_whole(text, len(args)):
+            types = *traced.jaxpr.in_avals, *traced.jaxpr.out_avals
+            run = _holder(hashlib.sha256(text.encode()).digest(), types).setdefault("first", run)
+    return traced.result(run(*args))
+
+
+def _is_whole(text: str, input_count: int) -> bool:
+    """Whether a program's text says all that it does.
+
+    It does not if it calls back into Python, or if JAX has moved constants out to further inputs.
+    """
+    (signature,) = re.findall(r"@main\(.*", text)
+    return "callback" not in text and signature.count("%arg") == input_count
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _holder(digest: bytes, types: tuple[Any, ...]) -> dict[str, Any]:
+    return {}
