@@ -7,6 +7,7 @@ and where that is in doubt `NotCompiled` sends the call back to them.
 The cache is bounded, it is keyed on structure alone, and it holds no array. Nothing is donated.
 """
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -33,6 +34,13 @@ _Function: TypeAlias = Callable[..., tuple[Tree, ...]]
 
 class NotCompiled(Exception):
     """The call has to run operation by operation."""
+
+
+def compiled_if_possible(function: _Function, static: Hashable, *trees: Tree) -> tuple[Tree, ...]:
+    """`function(static, None, *trees)`, where the first tree is the parameters or None."""
+    with contextlib.suppress(NotCompiled):
+        return Arguments(*trees).call(function, static)
+    return function(static, None, *trees)
 
 
 class Arguments:

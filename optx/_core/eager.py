@@ -1,4 +1,4 @@
-"""A step without `jit`, as one compiled call.
+"""A step, an `init` or a schedule without `jit`, as one compiled call.
 
 `_arrays/compiled.py` has the cache of programs. This module makes a transformation fit its key:
 
@@ -9,6 +9,7 @@
 """
 
 import math
+import typing
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ import jax
 import numpy as np
 
 from optx._arrays.compiled import Arguments, NotCompiled
-from optx._arrays.counters import at_step
+from optx._arrays.counters import LAST_COUNT, at_step, counter
+from optx._arrays.sharding import colocate
 from optx._config.arguments import Tree, is_traced, may_be_input
 from optx._config.base import Config, check_in
 from optx._core.checker import Trait
@@ -30,6 +32,7 @@ from optx._trees.leaves import is_array
 # A compiled call that skips a window's step still copies all its state. With parameters of more
 # elements than this, that costs more than the call saves.
 _LARGEST_WINDOW = 2**18
+_NO_STATE = object()  # for `init`; None is a state that a clip accepts
 
 
 def call_compiled(
@@ -53,11 +56,28 @@ def call_compiled(
         # A weight that makes no sense can be refused only while it is concrete.
         if is_large or not _is_weight(numbers.get("weight", 1.0)):
             raise NotCompiled
-    key, inputs = (
-        vars(link).get("_taken_apart")
-        or _Splitter(link, grads if params is None else params, state).parts()
-    )
+    key, inputs = _taken_apart(link, grads if params is None else params, state)
     return arguments.call(_call_rebuilt, (method, key, flags), inputs)
+
+
+def init_compiled(link: Any, params: Tree) -> Tree:
+    """`link._init(params)` as one compiled call, or `NotCompiled`."""
+    if not link._chain.is_builtin:
+        raise NotCompiled
+    arguments = Arguments(params)
+    (state,) = arguments.call(_init_rebuilt, *_taken_apart(link, params, _NO_STATE))
+    # The program has dropped any parameters that it does not read, and with them their device.
+    return colocate(state, (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)))
+
+
+def schedule_compiled(schedule: Any, count: Any) -> Any:
+    """`schedule._value(count)` as one compiled call, or `NotCompiled`."""
+    is_small = type(count) is int and abs(count) <= LAST_COUNT
+    if not is_small and not isinstance(count, jax.Array):  # it may need double precision
+        raise NotCompiled
+    arguments = Arguments(None, None if is_small else count)
+    key, inputs = _taken_apart(schedule, None, None)
+    return arguments.call(_schedule_rebuilt, key, (inputs, count))[0]
 
 
 def _is_weight(x: Any) -> bool:
@@ -73,7 +93,20 @@ def _call_rebuilt(
     return method(link, grads, params, state, numbers | dict(flags), fuses=False)
 
 
+def _schedule_rebuilt(key: Any, inputs: tuple[list[Any], Any], *_: Tree) -> tuple[Any]:
+    return (_rebuilt(key, iter(inputs[0]))._value(inputs[1]),)
+
+
+def _init_rebuilt(key: Any, inputs: list[Any], params: Tree) -> tuple[Tree]:
+    return (_rebuilt(key, iter(inputs))._init(params),)
+
+
 # Taking a transformation apart, and putting it together again
+
+
+def _taken_apart(link: Any, params: Tree, state: Tree) -> tuple[Hashable, list[Any]]:
+    """A key and the inputs that it leaves out."""
+    return vars(link).get("_taken_apart") or _Splitter(link, params, state).parts()
 
 
 class _Splitter:
@@ -120,8 +153,9 @@ class _Splitter:
 
     def _field(self, owner: Config, name: str) -> Hashable:
         value = getattr(owner, name)
-        if not isinstance(owner, Link):
-            return self._key(value)
+        if not isinstance(owner, Link):  # a schedule's lengths must stay exact, unlike its values
+            is_input = name.endswith("value") and may_be_input(value)
+            return self._input(value) if is_input else self._key(value)
         is_per_leaf = owner._declared[name].type is Any  # a mask, labels or routes
         if may_be_input(value) and not is_per_leaf:
             return self._input(value)
@@ -145,16 +179,18 @@ class _Splitter:
 
     def _scheduled(self, link: Link, name: str, function: Callable[..., Any]) -> Tree:
         """What a user's schedule gives on this step."""
-        # A schedule stands where a number is checked. A projection, say, is no schedule.
-        record = self._record_of(link) if check_in(link._declared[name].type, function) else None
-        steps = getattr(record, "steps", None)
-        if steps is None or not link._reads_schedules_once:
+        # A schedule is a checked argument of a link that counts steps. A projection, say, is none.
+        annotation = link._declared[name].type
+        kinds = typing.get_args(link._record) or [link._record]
+        counts = all("steps" in getattr(kind, "_fields", ()) for kind in kinds)
+        if not (counts and link._reads_schedules_once and check_in(annotation, function)):
             raise NotCompiled
+        steps = counter() if self._state is _NO_STATE else self._steps_of(link)
         dtype = jax.dtypes.canonicalize_dtype(float)
         return at_step(f"{link._name}: {name}", function, steps, dtype)
 
-    def _record_of(self, link: Link) -> Record:
-        """Its record, or None if it has none or stands in the chain twice."""
+    def _steps_of(self, link: Link) -> Any:
+        """The count in its record. It may have none, or stand in the chain twice."""
         links, state, found = self._root._chain, self._root._by_name(self._state), []
 
         def note(other: Link, record: Record) -> Record:
@@ -163,7 +199,9 @@ class _Splitter:
 
         check_structure(links, state)
         map_records(links, note, state)
-        return found[0] if len(found) == 1 else None
+        if len(found) != 1 or found[0].steps is None:
+            raise NotCompiled
+        return found[0].steps
 
 
 def _rebuilt(key: Any, inputs: Iterator[Any]) -> Any:

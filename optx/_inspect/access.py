@@ -5,6 +5,7 @@ record's `pinned_rate`, which the step then uses in place of the transformation'
 changes, so nothing is compiled again.
 """
 
+import collections
 import functools
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optx._arrays.compiled import compiled_if_possible
 from optx._arrays.dtypes import cast, widen
 from optx._arrays.scopes import Mark, scope
 from optx._config.arguments import Scalar, Tree, Within
@@ -83,13 +85,25 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
         >>> print(optx.get_learning_rate(state))
         0.5
     """
+    if type(value) is not float:
+        return _with_rate(name, None, None, state, value)[0]
+    _check_rate(value)  # while it is concrete
+    return compiled_if_possible(_with_rate, name, None, state, value)[0]
+
+
+_check_rate = functools.partial(Within("[0, inf)"), "set_learning_rate: value")
+
+
+def _with_rate(
+    name: str | None, inputs: None, params: None, state: Tree, value: Scalar | None
+) -> tuple[Tree]:
     record = _rate_holder(state, name)
 
     template = unboxed(record.pinned_rate)
     rate: Scalar = NOT_PINNED if value is None else value
     is_per_replica = jnp.ndim(template) and getattr(value, "shape", ()) == template.shape
     if value is not None and not is_per_replica:
-        rate = Within("[0, inf)")("set_learning_rate: value", value)
+        rate = _check_rate(value)
 
     def pin(record: Record, rate: Scalar) -> Record:
         like = unboxed(record.pinned_rate)
@@ -109,7 +123,7 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
         )
 
     if not isinstance(record, InjectState):
-        return edited(state, {id(record): functools.partial(pin, rate=rate)})
+        return (edited(state, {id(record): functools.partial(pin, rate=rate)}),)
     if others := [key for key in record.hyperparams if key.endswith("_learning_rate")]:
         raise ValueError(
             f"set_learning_rate would leave {others[0]} as it is. Assign both in the "
@@ -119,7 +133,7 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
     # several, the user pinned each on purpose, so they keep their pins.
     rules = [entry.record for entry in find(record.inner) if _has_rate(entry.record)]
     released = {id(x): functools.partial(pin, rate=NOT_PINNED) for x in rules if len(rules) == 1}
-    return edited(state, {id(record): pin_injected, **released})
+    return (edited(state, {id(record): pin_injected, **released}),)
 
 
 @jax.jit
@@ -141,11 +155,16 @@ def metrics(state: Tree) -> dict[str, Array]:
         >>> [key for key in optx.metrics(tx.init(jnp.zeros(2))) if not key.endswith("count")]
         ['adamw/learning_rate', 'clip_by_global_norm/grad_norm']
     """
-    return {
-        f"{entry.name}/{metric}": jnp.copy(value)
+    return dict(compiled_if_possible(_metrics, None, None, state)[0])
+
+
+def _metrics(static: None, inputs: None, params: None, state: Tree) -> tuple[Tree]:
+    found = collections.OrderedDict(  # JAX would sort the keys of a plain dict
+        (f"{entry.name}/{metric}", jnp.copy(value))
         for entry in find(state)
         for metric, value in _metrics_of(entry.record).items()
-    }
+    )
+    return (found,)
 
 
 def scale_loss(loss: Any, state: Tree) -> Array:

@@ -5,12 +5,14 @@ A *keeper* is a link that has such weights. A wrapper's record offers them throu
 it has to be looked up first.
 """
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optx._arrays.compiled import Arguments, NotCompiled
 from optx._arrays.dtypes import standard_promotion, widen
 from optx._arrays.sharding import cast_like, on_device
 from optx._arrays.slots import Slots, Stored
@@ -85,6 +87,24 @@ def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
     """
     if is_state(params):
         raise TypeError("eval_params takes (state, params), but got a state as params.")
+    with contextlib.suppress(NotCompiled):
+        return Arguments(params, state).call(_of_builtin_rules, name)[0]
+    return _eval_params(state, params, name)
+
+
+def _of_builtin_rules(name: str | None, inputs: None, params: Tree, state: Tree) -> tuple[Tree]:
+    """A user's `eval_weights` is never compiled, so that it cannot go stale."""
+    if any(isinstance(x.record, RuleState) and _marks(x.record) for x in find(state)):
+        raise NotCompiled
+    return (_eval_params(state, params, name),)
+
+
+def _marks(state: RuleState) -> list[str]:
+    """The scalars that name a user's rule with an `eval_weights`."""
+    return [name for name in state.scalars if name.startswith("eval_weights_of_")]
+
+
+def _eval_params(state: Tree, params: Tree, name: str | None) -> Tree:
     keepers = _keepers(exactly([entry for entry, _ in _keepers(find(state, name))], name))
     if name is not None and not keepers:
         known = [entry.name for entry, _ in _keepers(find(state))]
@@ -110,8 +130,7 @@ def _rule_weights(state: RuleState) -> EvalWeights | None:
     """The weights from a rule's `eval_weights`. Of a rule that was redefined, the last counts."""
     owners = (rule._owner_of("eval_weights") for rule in rules_for(state))
     rules = {owner.__module__: owner for owner in owners if owner is not RuleHooks}
-    marks = [name for name in state.scalars if name.startswith("eval_weights_of_")]
-    if len(rules) > 1 or (marks and not rules):
+    if len(rules) > 1 or (_marks(state) and not rules):
         raise ValueError(
             f"eval_params needs exactly one rule for the state with {list(state.scalars)}, but "
             f"found {len(rules)} in {list(rules)}. Import that rule, and give it a name of its own."

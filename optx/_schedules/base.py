@@ -5,6 +5,7 @@ that counts tokens, passes both. So the functions here compare and subtract step
 holds them exactly, and convert to float only at the end.
 """
 
+import contextlib
 import math
 from typing import TypeAlias
 
@@ -14,9 +15,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from optx._arrays.arithmetic import safe_divide
+from optx._arrays.compiled import NotCompiled
 from optx._arrays.dtypes import standard_promotion
 from optx._config.arguments import Scalar
 from optx._config.base import Config
+from optx._core.eager import schedule_compiled
 
 # A step number, which is never negative. It is a JAX array, except that a count from the host that
 # would overflow int32 stays in NumPy's float64.
@@ -30,6 +33,11 @@ class BaseSchedule(Config):
     """
 
     def __call__(self, count: ArrayLike) -> Array:
+        with contextlib.suppress(NotCompiled):
+            return schedule_compiled(self, count)
+        return self._value(count)
+
+    def _value(self, count: ArrayLike) -> Array:
         with standard_promotion():
             return self._at(as_step(count))
 

@@ -1,5 +1,6 @@
 """Without `jit`, a step is one compiled call, which is never stale and keeps nothing alive."""
 
+import collections
 import copy
 import gc
 import weakref
@@ -214,3 +215,60 @@ def test_a_mask_may_be_a_float(mask):
 def test_a_mask_is_not_called_on_an_empty_tree():
     tx = optx.adamw(0.1, mask=lambda p: {"w": p["w"].ndim > 1})
     assert tx.step({}, {}, tx.init({}))[0] == {}
+
+
+def test_init_is_one_program_and_gives_what_the_operations_give(compilations):
+    params = random_tree(shapes=[(5, 3), (13,), (2, 2, 2)])
+    compilations.clear()
+    states = [optx.chain(optx.adagrad(x, x), optx.ema(x)).init(params) for x in (0.1, 0.2)]
+    assert len(compilations) == 1
+    assert_close(states[1], optx.chain(optx.adagrad(0.2, 0.2), optx.ema(0.2))._init(params))
+
+
+def test_init_reads_a_users_schedule_afresh():
+    now = {}
+    tx = optx.sgd(lambda step: now["x"] + step)
+    for now["x"] in (1.0, 2.0):
+        assert optx.get_learning_rate(tx.init(ONES)) == now["x"]
+
+
+def test_a_schedule_with_a_new_peak_compiles_nothing(compilations):
+    def rates(peak):
+        schedule = optx.warmup_cosine_decay_schedule(0.0, peak, 4, 12)
+        tx = optx.sgd(schedule)
+        moved = tx.update(ONES, optx.set_step(tx.init(ONES), 2))[0]
+        return schedule(2), schedule(jnp.asarray(8)), -np.asarray(moved)[0]
+
+    rates(0.25)
+    compilations.clear()
+    found = rates(0.5)
+    assert not compilations
+    np.testing.assert_allclose(found, 0.25, rtol=1e-6)
+
+
+def test_each_helper_of_a_loop_is_one_program(compilations):
+    tx, params = recipe(), random_tree(shapes=[(5, 4), (17,)])
+    state = tx.step(params, params, tx.init(params))[1]
+    compilations.clear()
+    for rate in (0.25, 0.5):
+        pinned = optx.set_learning_rate(state, rate)
+        assert float(optx.metrics(pinned)["adamw/learning_rate"]) == rate
+        optx.eval_params(pinned, params)
+    assert len(compilations) == 3
+    in_order = jax.jit(lambda state: collections.OrderedDict(optx.metrics(state)))(state)
+    assert list(optx.metrics(state)) == list(in_order)
+    with pytest.raises(ValueError, match=r"value must be in \[0, inf\)"):
+        optx.set_learning_rate(state, -1.0)
+
+
+def test_a_users_eval_weights_is_read_afresh():
+    now = {}
+
+    class shifted(optx.Rule):
+        slots = staticmethod(lambda p, h: {"mu": 0.0})
+        apply = staticmethod(lambda g, p, slots, h: -g)
+        eval_weights = staticmethod(lambda p, slots, h: p + now["x"])
+
+    state = shifted().init(ONES)
+    for now["x"] in (1.0, 2.0):
+        assert_close(optx.eval_params(state, ONES), ONES + now["x"])
