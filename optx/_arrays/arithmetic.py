@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays.dtypes import cast, largest, widen
 
@@ -69,14 +69,24 @@ def clamp(x: Array, limit: Array | float) -> Array:
     return by_parts(lambda part: jnp.clip(part, -limit, limit), x)
 
 
+def keep_within(x: Array, limit: float) -> Array:
+    """`clamp` for a safeguard. It is one operation, with a cheap derivative of 0 at the limit."""
+    bound = np.asarray(limit, jnp.finfo(x.dtype).dtype)
+    return by_parts(lambda part: lax.clamp(-bound, part, bound), x)
+
+
 def saturate(x: Array) -> Array:
     """Replaces each infinity in `x` by the largest finite value of the same sign."""
-    return clamp(x, largest(x.dtype))
+    return keep_within(x, largest(x.dtype))
+
+
+def largest_squarable(dtype: DTypeLike) -> float:
+    """The size at which 2**27 squares still have a finite sum. In float32 it is 2**50."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 14)
 
 
 def squarable(x: Array) -> Array:
-    """Clamps `x` so that 2**27 of its squares have a finite sum. In float32 the limit is 2**50."""
-    return clamp(x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 14))
+    return keep_within(x, largest_squarable(x.dtype))
 
 
 def unless_infinite(x: Array, value: Array) -> Array:
@@ -184,7 +194,9 @@ def log_of(decay: Array | float) -> Array | float:
 
 def bias_correction(decay: Array | float, t: Array) -> Array:
     """`1 - decay**t`, without the cancellation that ruins it for a decay near 1."""
-    return -jnp.expm1(t * log_of(decay))
+    # This equals `-expm1(t * log(decay))`, which takes a quarter of the time of a tiny step.
+    y = jnp.tanh(t * (-0.5 * log_of(decay)))
+    return 2 * y / (1 + y)
 
 
 def is_zero(value: object) -> bool:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays import codes
-from optx._arrays.arithmetic import clamp, square
+from optx._arrays.arithmetic import clamp, keep_within, square
 from optx._arrays.dtypes import cast, largest, widen
 from optx._arrays.rounding import straight_through
 from optx._arrays.sharding import full_like, on_device
@@ -188,7 +188,7 @@ class Slots(metaclass=PickledByName):
         value = cast(value, old.dtype)
         if self._step_ok is None or not is_trainable(value):
             return value
-        return clamp(value, largest(dtype if dtype == jnp.bfloat16 else old.dtype))
+        return keep_within(value, largest(dtype if dtype == jnp.bfloat16 else old.dtype))
 
     def _unless_skipped(self, key: str, new: Array) -> Array:
         return new if self._step_ok is None else jnp.where(self._step_ok, new, self._stored[key])

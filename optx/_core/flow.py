@@ -81,6 +81,8 @@ class Flow(NamedTuple):
     rows: Arrays = {}  # noqa: RUF012
     # The gradients that freezing has hidden, for as long as no link has changed the updates.
     hidden: Arrays = {}  # noqa: RUF012
+    # The updates as a clip left them, if that made them too small for any square to overflow.
+    clipped: Arrays = {}  # noqa: RUF012
 
     # Changing the updates
 
@@ -106,6 +108,10 @@ class Flow(NamedTuple):
         return flow._replace(
             updates=flow.updates | map_leaves(zero_unless, self.rows, flow.updates)
         )
+
+    def is_squarable(self) -> bool:
+        """Whether the updates are known to need no clamp before they are squared."""
+        return all(self.clipped.get(i) is update for i, update in self.updates.items())
 
     # Groups of leaves
 

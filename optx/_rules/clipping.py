@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.arithmetic import clamp, norm, rms, safe_divide
+from optx._arrays.arithmetic import clamp, largest_squarable, norm, rms, safe_divide
 from optx._arrays.backends.dispatch import reduce
 from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import scalar_dtype, standard_promotion
@@ -98,7 +98,10 @@ class clip_by_global_norm(Transformation):
             label = f"{self._name}: max_norm"
             limit = at_step(label, self.max_norm, state.steps, size.rescale.dtype)
             new = ClipState(safe_increment(state.steps), cast_like(size.value, state.grad_norm))
-            return flow.times(*_factors(size, limit)), new
+            flow = flow.times(*_factors(size, limit))
+            if isinstance(limit, int | float) and limit <= largest_squarable(jnp.float32):
+                flow = flow._replace(clipped=flow.updates)
+            return flow, new
 
         return Node(leaves, run, init, check=lambda state: plan.check_axis_name(self, leaves))
 
@@ -109,7 +112,7 @@ def _factors(measured: Norm, limit: Array | float) -> tuple[Array, Array]:
 
     They are applied one after the other, since for a huge norm their product would underflow.
     """
-    within = measured.value <= limit
+    within = measured.scaled <= limit * measured.rescale
     shrink = safe_divide(jnp.where(within, 0, limit), measured.scaled, 1)
     return jnp.where(within, 1, measured.rescale), jnp.where(within, 1, shrink)
 

@@ -72,3 +72,19 @@ def test_the_norm_of_a_gradient_that_the_compiler_knows(value):
     """A parameter that the loss does not use has one. It takes `make test-optimised` to fail."""
     norm = jax.jit(lambda: optx.global_norm(jnp.full(16, value)))()
     assert float(norm) == pytest.approx(4 * value, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    "ahead",
+    [
+        [optx.clip_by_global_norm(1e30)],
+        [optx.clip_by_global_norm(1.0), optx.scale(1e30)],
+        [optx.masked(optx.clip_by_global_norm(1.0), [True, False])],
+    ],
+)
+def test_only_a_clip_that_bounds_the_gradients_spares_them_the_clamp(ahead):
+    tx, grads = optx.chain(*ahead, optx.adam(0.5)), [jnp.full(2, 1e25)] * 2
+    params = [jnp.ones(2)] * 2
+    new, state = jax.jit(tx.step)(grads, params, tx.init(params))
+    assert all(jnp.isfinite(x).all() for x in state["adam"].nu)
+    np.testing.assert_allclose(new, 0.5, rtol=1e-5)

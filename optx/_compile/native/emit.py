@@ -127,6 +127,8 @@ def _special_form(
             8 * source.itemsize
         ):
             return "{0} >> {1}"
+        case "clamp" if all(x is not None and abs(x) > 0 for x in (known[0], known[2])):
+            return "at_most(at_least({1}, {0}), {2})"
         case "max" | "min":
             # Against a constant that is neither zero nor NaN, one instruction is enough.
             function = "at_least" if eqn.primitive.name == "max" else "at_most"

@@ -35,6 +35,7 @@ from optx._compile.jaxprs import (
 
 # With floats, and scalars for the other operands, these keep or reverse the order of one array.
 _MONOTONE = (
+    "clamp",
     "convert_element_type",
     "copy",
     "max",

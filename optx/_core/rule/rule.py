@@ -297,6 +297,8 @@ class _BoundRule:
         if frozen := pick(plan.frozen_parts, grads):
             masks = {i: _unfrozen(mask, grads[i]) for i, mask in frozen.items()}
             per_leaf["_unfrozen"] = dict.fromkeys(grads) | masks
+        if flow.is_squarable():
+            per_leaf["_is_squarable"] = dict.fromkeys(grads, True)
         # A leaf with sums to take needs several kernels, and merging those takes long to compile.
         is_coded = any(x.dtype.itemsize == 1 for slots in stored.values() for x in slots.values())
         if not self.rule.has_temporaries and not is_coded:
