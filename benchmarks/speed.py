@@ -20,6 +20,7 @@ import torch
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optx
+from benchmarks import calls as every_call
 from benchmarks.shared import smooth, transformer, trees
 from benchmarks.shared.peers import Torch, entrants
 from benchmarks.shared.recipes import Jax, OptaxRecipe, adamw, clipped, recipe, schedule
@@ -81,8 +82,7 @@ def check_agreement(field):
 def ready(make, params, data, **keywords):
     runner = make(params, **keywords)
     runner.load(data)
-    if keywords.get("jit", True):
-        runner.compile()
+    runner.compile()
     return runner
 
 
@@ -266,18 +266,6 @@ def training():
         compare(title, field, params, batch, calls=1, gradient=jax.grad(transformer.loss))
 
 
-def eager():
-    for count in (2, 20):
-        for work in ("AdamW", "guarded recipe"):
-            field = without(WORK[work][0], "torch")
-            compare(
-                f"no jit, {count} leaves, {work}",
-                field,
-                *problem(trees.small_leaves(count)),
-                jit=False,
-            )
-
-
 SECTIONS = {
     f.__name__: f
     for f in (
@@ -291,9 +279,8 @@ SECTIONS = {
         many_leaves,
         devices,
         training,
-        eager,
     )
-} | {"smooth": smooth.main}
+} | {"smooth": smooth.main, "calls": functools.partial(every_call.main, [])}
 
 
 def main():
@@ -313,7 +300,7 @@ def main():
         f"\n## {names[0]}: {jax.devices()[0].device_kind}, {os.cpu_count()} cores, "
         f"jax {jax.__version__}, optax {optax.__version__}, torch {torch.__version__}\n"
     )
-    if names != ["smooth"]:
+    if names[0] not in ("smooth", "calls"):
         print(
             "| Work | Library | ms | Speed against Optax | Against torch | Share of limit "
             "| Scratch | First call, s | Cores busy |\n|---|---|---|---|---|---|---|---|---|"

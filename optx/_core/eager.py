@@ -26,6 +26,7 @@ from optx._core.link import Link
 from optx._core.records import Record
 from optx._core.state import check_structure, map_records
 from optx._stored import is_builtin
+from optx._trees.by_path import by_path
 from optx._trees.layout import Layout
 from optx._trees.leaves import is_array
 
@@ -61,7 +62,7 @@ def call_compiled(
 
 
 def init_compiled(link: Any, params: Tree) -> Tree:
-    """`link._init(params)` as one compiled call, or `NotCompiled`."""
+    """`link._first_state(params)` as one compiled call, or `NotCompiled`."""
     if not link._chain.is_builtin:
         raise NotCompiled
     arguments = Arguments(params)
@@ -98,7 +99,7 @@ def _schedule_rebuilt(key: Any, inputs: tuple[list[Any], Any], *_: Tree) -> tupl
 
 
 def _init_rebuilt(key: Any, inputs: list[Any], params: Tree) -> tuple[Tree]:
-    return (_rebuilt(key, iter(inputs))._init(params),)
+    return (_rebuilt(key, iter(inputs))._first_state(params),)
 
 
 # Taking a transformation apart, and putting it together again
@@ -163,7 +164,8 @@ class _Splitter:
         try:
             return self._per_leaf(value) if is_per_leaf else self._key(value)
         except NotCompiled:
-            if not callable(value) or (is_per_leaf and not jax.tree_util.all_leaves([value])):
+            is_data = isinstance(value, by_path) or (is_per_leaf and _is_module(value))
+            if is_data or not callable(value):
                 raise
         del self._inputs[count:]
         self._has_called_user = True
@@ -173,9 +175,7 @@ class _Splitter:
         return "returns", self._input(self._scheduled(owner, name, value))
 
     def _per_leaf(self, tree: Tree) -> tuple[Any, ...]:
-        """An Equinox module that serves as a mask is callable, but nothing will call it."""
-        is_module = callable(tree) and not jax.tree_util.all_leaves([tree])
-        return self._tree(tree) if is_module else self._key(tree)
+        return self._tree(tree) if _is_module(tree) else self._key(tree)
 
     def _scheduled(self, link: Link, name: str, function: Callable[..., Any]) -> Tree:
         """What a user's schedule gives on this step."""
@@ -202,6 +202,11 @@ class _Splitter:
         if len(found) != 1 or found[0].steps is None:
             raise NotCompiled
         return found[0].steps
+
+
+def _is_module(mask: Tree) -> bool:
+    """An Equinox module that serves as a mask is callable, but nothing will call it."""
+    return callable(mask) and not jax.tree_util.all_leaves([mask])
 
 
 def _rebuilt(key: Any, inputs: Iterator[Any]) -> Any:

@@ -222,7 +222,7 @@ def test_init_is_one_program_and_gives_what_the_operations_give(compilations):
     compilations.clear()
     states = [optx.chain(optx.adagrad(x, x), optx.ema(x)).init(params) for x in (0.1, 0.2)]
     assert len(compilations) == 1
-    assert_close(states[1], optx.chain(optx.adagrad(0.2, 0.2), optx.ema(0.2))._init(params))
+    assert_close(states[1], optx.chain(optx.adagrad(0.2, 0.2), optx.ema(0.2))._first_state(params))
 
 
 def test_init_reads_a_users_schedule_afresh():
