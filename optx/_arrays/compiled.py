@@ -56,9 +56,12 @@ class Arguments:
         if positions is None or any(leaves[i].dtype.kind != "f" for i in positions.in_numpy):
             raise NotCompiled
         # Arrays on different devices cannot meet in one program, and a sharded step may be large.
-        places = {leaves[i].sharding for i in positions.on_device}
-        if len(places) > 1 or not all(map(_is_one_device, places)):
-            raise NotCompiled
+        # Shardings are slow to compare, and JAX is free to move arrays that are not committed.
+        arrays = [leaves[i] for i in positions.on_device]
+        if any(x.committed for x in arrays):
+            places = {x.sharding for x in arrays}
+            if len(places) > 1 or not all(map(_is_one_device, places)):
+                raise NotCompiled
 
     def call(self, function: _Function, static: Hashable, inputs: Tree = None) -> tuple[Tree, ...]:
         """`function(static, inputs, params, *others)`. What it passes on stays the same object."""

@@ -9,7 +9,7 @@ arrays that it closes over are that program's inputs, so new data compiles nothi
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -28,12 +28,21 @@ def run_compiled(function: Callable[..., T], arrays: Sequence[Array] = ()) -> T:
     """`function(*arrays)`, through the program of an earlier call if that is the same."""
     traced = Traced(function, arrays)
     run, args = jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True), traced.args
-    if not is_staging() and not any(map(is_traced, args)) and not traced.jaxpr.effects:
-        text = run.lower(*args).as_text()
-        if _is_whole(text, len(args)):
-            types = *traced.jaxpr.in_avals, *traced.jaxpr.out_avals
-            run = _holder(hashlib.sha256(text.encode()).digest(), types).setdefault("first", run)
-    return traced.result(run(*args))
+    if is_staging() or any(map(is_traced, args)):
+        return traced.result(run(*args))
+    if not traced.jaxpr.effects and _is_whole(text := run.lower(*args).as_text(), len(args)):
+        types = *traced.jaxpr.in_avals, *traced.jaxpr.out_avals
+        holder = _holder(hashlib.sha256(text.encode()).digest(), types, _places(args))
+        # Only the executable is kept. A jaxpr holds functions, and all the data that they refer to.
+        run = holder[0] = holder.get(0) or run.lower(*args).compile()
+    # JAX may read a NumPy array in place, and the caller is free to refill it once we return.
+    return traced.result(jax.block_until_ready(run(*args)))
+
+
+def _places(args: Sequence[Any]) -> Hashable:
+    """All that decides on which devices a program runs, which its text does not say."""
+    committed = (x.sharding if getattr(x, "committed", False) else None for x in args)
+    return *committed, jax.default_device.value, jax.sharding.get_mesh()
 
 
 def _is_whole(text: str, input_count: int) -> bool:
@@ -46,5 +55,5 @@ def _is_whole(text: str, input_count: int) -> bool:
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _holder(digest: bytes, types: tuple[Any, ...]) -> dict[str, Any]:
+def _holder(digest: bytes, types: Hashable, places: Hashable) -> dict[int, Any]:
     return {}

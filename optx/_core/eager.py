@@ -28,7 +28,7 @@ from optx._core.state import check_structure, map_records
 from optx._stored import is_builtin
 from optx._trees.by_path import by_path
 from optx._trees.layout import Layout
-from optx._trees.leaves import is_array
+from optx._trees.leaves import is_array, is_trainable
 
 # A compiled call that skips a window's step still copies all its state. With parameters of more
 # elements than this, that costs more than the call saves.
@@ -155,10 +155,10 @@ class _Splitter:
     def _field(self, owner: Config, name: str) -> Hashable:
         value = getattr(owner, name)
         if not isinstance(owner, Link):  # a schedule's lengths must stay exact, unlike its values
-            is_input = name.endswith("value") and may_be_input(value)
+            is_input = name.endswith("value") and _is_input(value)
             return self._input(value) if is_input else self._key(value)
         is_per_leaf = owner._declared[name].type is Any  # a mask, labels or routes
-        if may_be_input(value) and not is_per_leaf:
+        if _is_input(value) and not is_per_leaf:
             return self._input(value)
         count = len(self._inputs)
         try:
@@ -202,6 +202,12 @@ class _Splitter:
         if len(found) != 1 or found[0].steps is None:
             raise NotCompiled
         return found[0].steps
+
+
+def _is_input(value: object) -> bool:
+    """Whether it is a number that need not be in the key, such as a rate that a schedule gave."""
+    is_concrete = isinstance(value, jax.Array) and not is_traced(value)
+    return may_be_input(value) or (is_concrete and np.ndim(value) == 0 and is_trainable(value))
 
 
 def _is_module(mask: Tree) -> bool:

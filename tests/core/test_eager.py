@@ -34,6 +34,16 @@ def test_it_gives_what_a_jitted_loop_gives(tx, tags, view):
     assert_close(loop(tx, view)[0], train(tx, PARAMS, gradients(3), view)[0], tolerance, tolerance)
 
 
+def test_a_new_rate_in_an_array_compiles_nothing(compilations):
+    params, rates = jnp.ones(3), [jnp.float32(x) for x in (0.5, 0.25, 0.0)]
+    state = optx.sgd(rates[0]).init(params)
+    optx.sgd(rates[0]).step(params, params, state)
+    compilations.clear()
+    moved = [optx.sgd(rate).step(params, params, state)[0] for rate in rates]
+    assert not compilations
+    assert_close(moved, [np.full(3, x) for x in (0.5, 0.75, 1)])
+
+
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_step_is_one_program_and_new_numbers_compile_nothing(view, compilations):
     def build(x):

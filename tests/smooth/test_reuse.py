@@ -62,9 +62,31 @@ def test_a_change_in_any_part_of_the_loss_is_seen():
             assert result.params == now["x"]
 
 
-def test_the_data_is_not_kept():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_data_is_not_kept(wrap):
     data = jnp.arange(7.0)
-    optx.minimize(distance_to(data), jnp.zeros(7), optx.sgd(0.5))
+    optx.minimize(wrap(distance_to(data)), jnp.zeros(7), optx.sgd(0.5))
     data = weakref.ref(data)
     gc.collect()
     assert data() is None
+
+
+def test_numpy_data_may_be_refilled_once_it_returns():
+    buffer = np.zeros(80, np.float32)
+    data = buffer[-buffer.ctypes.data % 64 // 4 :][:64]  # JAX reads an aligned array in place
+    start, results = jnp.zeros(64, "float32"), []
+    for value in (1, 2):
+        data[:] = value
+        results.append(optx.minimize(distance_to(data), start, optx.sgd(1e-3), max_steps=20_000))
+        data[:] = 99
+    assert_close([x.params[0] for x in results], [1, 2], 1e-3)
+
+
+def test_it_runs_on_the_device_of_its_arguments():
+    for device in jax.devices():
+        start = jax.device_put(jnp.zeros(2), device)
+        assert optx.minimize(distance_to(1.0), start, optx.sgd(0.5)).params.device == device
+        with jax.default_device(device):
+            assert (
+                optx.minimize(distance_to(1.0), np.zeros(2), optx.sgd(0.5)).params.device == device
+            )
