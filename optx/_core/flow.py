@@ -287,17 +287,19 @@ def _new_param(param: Array, update: Array, key: Array | None = None) -> Array:
     return cast_like(new if key is None else jnp.where(*_at_random(param, update, key), new), param)
 
 
-def _new_update(param: Array, update: Array, key: Array | None = None) -> Array:
-    return _narrow_update(param, update, key) if is_narrow(param) else cast_like(update, param)
+def _new_update(param: Array, update: Array, key: Array | None, is_read: bool = True) -> Array:
+    if not is_narrow(param):
+        return cast_like(update, param)
+    return _narrow_update(param, update, key, is_read)
 
 
-@jax.jit
-def _narrow_update(param: Array, update: Array, key: Array | None) -> Array:
+@functools.partial(jax.jit, static_argnums=3)
+def _narrow_update(param: Array, update: Array, key: Array | None, is_read: bool) -> Array:
     """With a key, the update that takes the parameter to a value that it can hold exactly."""
     if key is not None:
         applies, new = _at_random(param, update, key)
         update = jnp.where(applies, new - widen(param), shard_like(widen(update), param))
-    return store(update, param)
+    return store(update, param) if is_read else cast_like(update, param)
 
 
 @jax.jit
@@ -355,3 +357,6 @@ UPDATE = Exit(
     suits_branch=is_narrow,
     is_exact=False,
 )
+# XLA may drop a cast to 16 bits and back. Ruling that out takes a tenth of a step's time, and
+# matters only to a link that reads what the caller will hold.
+UNREAD_UPDATE = UPDATE._replace(adding=functools.partial(_new_update, is_read=False))
