@@ -7,6 +7,7 @@ from optx._arrays.arithmetic import safe_sqrt
 from optx._arrays.counters import safe_increment
 from optx._arrays.slots import Slots
 from optx._carry_over.carry_over import carry_over
+from optx._core.apply import apply_updates
 from optx._core.chain import chain, fused, named_chain
 from optx._core.rows import Rows
 from optx._core.rule.hooks import Hyper
@@ -14,7 +15,6 @@ from optx._core.rule.rule import Rule
 from optx._core.transformation import (
     GradientTransformation,
     GradientTransformationExtraArgs,
-    apply_updates,
 )
 from optx._inspect.abstract import state_shardings
 from optx._inspect.access import (

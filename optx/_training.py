@@ -18,7 +18,7 @@ from optx._arrays.dtypes import cast, widen
 from optx._arrays.indexing import looked_up
 from optx._arrays.scopes import Mark, scope
 from optx._arrays.sharding import axis_names, split_axes, sum_over_shards, untracked, varying_axes
-from optx._config.arguments import AxisName, Tree, is_staging
+from optx._config.arguments import AxisName, Tree
 from optx._core.chain import as_link
 from optx._core.checker import TO_RESUME, Trait, frozen_at_once
 from optx._core.edge import KEYWORDS, conjugated, is_equinox_setting, trainable
@@ -204,12 +204,10 @@ class _TrainingStep:
 def _trained(layout: Layout) -> Arrays:
     """The leaves to differentiate.
 
-    A Python float is left out if `jit` did not trace it, or if an Equinox module holds it, since it
-    is then a setting and not a parameter.
+    A Python float is left out if an Equinox module holds it, since it is then a setting.
     """
     arrays = trainable(layout)
-    numbers = [i for i in arrays if not is_array(layout.leaves[i])]
-    return without(arrays, [i for i in numbers if is_staging() or is_equinox_setting(layout, i)])
+    return without(arrays, [i for i in arrays if is_equinox_setting(layout, i)])
 
 
 def _check_no_drift(plan: Plan) -> None:

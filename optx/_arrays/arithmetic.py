@@ -4,9 +4,10 @@ The functions here take care of the edge cases, so that a rule can read like its
 values, infinities, signed zeros, and derivatives at zero.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays.dtypes import cast, largest, widen
+from optx._arrays.rounding import straight_through
 
 
 @jax.custom_jvp
@@ -40,6 +42,17 @@ def safe_sqrt(x: Array | float) -> Array:
     """
     x = jnp.asarray(x)
     return sqrt(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def refusing_derivative(x: Any, message: str) -> Any:
+    """Returns `x`, for work whose derivative would be wrong. Asking for it raises `message`."""
+    return x
+
+
+@refusing_derivative.defjvp
+def _refuse(message: str, primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(message)
 
 
 def square(x: Array) -> Array:
@@ -126,7 +139,8 @@ def times(update: Array, *factors: ArrayLike) -> Array:
 def difference(target: Array, x: Array) -> Array:
     """The update that takes `x` to `target`. It is zero if they are equal, even if infinite."""
     target, x = widen(target), widen(x)
-    return jnp.where(target == x, -0.0, target - x)
+    gap = target - x
+    return straight_through(jnp.where(target == x, -0.0, gap), gap)
 
 
 @jax.jit
@@ -185,18 +199,22 @@ def divide_with_eps(x: Array | float, size: Array, eps: ArrayLike) -> Array:
 
 
 def log_of(decay: Array | float) -> Array | float:
-    """The logarithm of a decay rate. A Python number is not rounded to float32 first."""
+    """The logarithm of a decay's size. A Python number is not rounded to float32 first."""
     tiny = 1e-30  # stands in for 0, whose logarithm would put NaN into derivatives
     if isinstance(decay, Array):
-        return jnp.log(jnp.maximum(decay, tiny))
-    return math.log(max(decay, tiny))
+        return jnp.log(jnp.maximum(abs(decay), tiny))
+    return math.log(max(abs(decay), tiny))
 
 
 def bias_correction(decay: Array | float, t: Array) -> Array:
-    """`1 - decay**t`, without the cancellation that ruins it for a decay near 1."""
+    """`1 - decay**t` for a whole `t`, without the cancellation that ruins it for a decay near 1."""
     # This equals `-expm1(t * log(decay))`, which takes a quarter of the time of a tiny step.
     y = jnp.tanh(t * (-0.5 * log_of(decay)))
-    return 2 * y / (1 + y)
+    if not isinstance(decay, Array) and decay >= 0:
+        return 2 * y / (1 + y)
+    # The logarithm has lost the sign, and the derivative at 0, which only the first step has.
+    is_negative = (decay < 0) & (t % 2 == 1)
+    return jnp.where(t == 1, 1 - decay, 2 * jnp.where(is_negative, 1, y) / (1 + y))
 
 
 def is_zero(value: object) -> bool:

@@ -71,5 +71,5 @@ def at_step(label: str, value: Scheduled, steps: Array, dtype: DTypeLike) -> Any
 
 @jax.jit
 def finite_or_zero(x: Array) -> Array:
-    """Under a guard, a schedule that is not finite, as `t**-0.5` at first, is 0 for that step."""
+    """What a link inside a guard reads for a schedule that is not finite."""
     return jnp.where(jnp.isfinite(x), x, 0)

@@ -14,8 +14,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from optx._arrays.sharding import shard_like
-
 FLOAT32_MANTISSA = 23
 # 2**32 over the golden ratio. Its multiples cover the 32-bit numbers as evenly as any can.
 GOLDEN = np.uint32(0x9E3779B9)
@@ -61,7 +59,10 @@ def from_bits(bits: Array) -> Array:
 
 @jax.custom_jvp
 def straight_through(rounded: Array, exact: Array) -> Array:
-    """Returns `rounded`, with the derivative of `exact`, since rounding has none of any use."""
+    """Returns `rounded`, with the derivative of `exact`.
+
+    Rounding has no derivative of any use. Nor has a select that only keeps the sign of a zero.
+    """
     return rounded
 
 
@@ -128,15 +129,3 @@ def add_dithered(x: Array, step: Array, dither: Array) -> Array:
     # The noise must never reverse the step. Just below a power of two the spacing halves, and steps
     # backwards would trap `x` there.
     return x + straight_through(jnp.where(jnp.sign(step) * noisy > 0, noisy, step * 0), step)
-
-
-def bits_of(x: Array) -> Array:
-    """The bits of `x` in float32, as a source of noise where no counter is at hand."""
-    return to_bits(lax.stop_gradient(x).astype(jnp.float32))
-
-
-@jax.jit
-def key_from_values(param: Array, update: Array) -> Array:
-    """A key for each element, which changes with its update and with any parameter of its row."""
-    rows = jnp.sum(bits_of(param), range(param.ndim)[-1:], jnp.uint32, keepdims=True)
-    return shard_like(bits_of(update), param) + mix(rows)

@@ -12,12 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optx._arrays import codes
-from optx._arrays.arithmetic import clamp, keep_within, square
+from optx._arrays.arithmetic import clamp, keep_within, refusing_derivative, square
 from optx._arrays.dtypes import cast, largest, widen
-from optx._arrays.rounding import straight_through
 from optx._arrays.sharding import full_like, on_device
 from optx._arrays.storage import narrowed
-from optx._config.arguments import Scalar, Tree
+from optx._config.arguments import Scalar, Tree, is_traced
 from optx._stored import PickledByName
 from optx._trees.leaves import is_none, is_trainable
 
@@ -26,6 +25,14 @@ Stored: TypeAlias = dict[str, Array]
 SCALE_SUFFIX = "_scale"
 _KEY_STRIDE = 0x6A09E667  # between the keys of one leaf's slots; any large odd number
 _FAST_DECAY = 0.98
+_CODES_HAVE_NO_DERIVATIVE = (
+    "A step with int8 state cannot be differentiated, since its integers carry no derivative to "
+    "the next step. Leave state_dtype out, or stop the gradient of the step's inputs."
+)
+_ROUNDING_SWAMPS_DERIVATIVE = (
+    "The decay of a 16-bit moment cannot be differentiated, since that divides its rounding error "
+    "by 1 - decay. Leave state_dtype and mu_dtype out, or stop the gradient of the decay."
+)
 
 
 def encode(name: str, x: Array, dtype: DTypeLike, key: Array | None) -> Stored:
@@ -146,6 +153,8 @@ class Slots(metaclass=PickledByName):
         the new scales, which here follow from the old ones and from `x`. With `squared`, `|x|²`
         takes the place of `x`, and two moments of one `x` share their look at it.
         """
+        if is_traced(decay) and name in self and self._stored[name].dtype.itemsize == 2:
+            decay = refusing_derivative(decay, _ROUNDING_SWAMPS_DERIVATIVE)
         root, x = x, square(x) if squared else x
         weight = 1 - decay if weight is None else weight
         value, key = decay * self[name] + weight * x, self._key_for(name)
@@ -186,6 +195,8 @@ class Slots(metaclass=PickledByName):
                 "the parameter, slots() must give a Python number or an array of that shape."
             )
         value = cast(value, old.dtype)
+        if is_coded(name, self._stored):
+            value = refusing_derivative(value, _CODES_HAVE_NO_DERIVATIVE)
         if self._step_ok is None or not is_trainable(value):
             return value
         return keep_within(value, largest(dtype if dtype == jnp.bfloat16 else old.dtype))
@@ -200,7 +211,7 @@ class Slots(metaclass=PickledByName):
         if is_coded(name, self._stored):
             if for_zero is not None and self._stored[name].dtype == jnp.int8:
                 read_back = jnp.where(self._stored[name] == 0, for_zero, read_back)
-            read_back = straight_through(cast(read_back, value.dtype), value)
+            read_back = cast(read_back, value.dtype)
         elif self._stored[name].dtype == jnp.float16:
             read_back = value  # this step at least sees what is out of range, as in Optax
         self._values[name] = read_back

@@ -27,7 +27,8 @@ _MOST_PROGRAMS = 16
 def run_compiled(function: Callable[..., T], arrays: Sequence[Array] = ()) -> T:
     """`function(*arrays)`, through the program of an earlier call if that is the same."""
     traced = Traced(function, arrays)
-    run, args = jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True), traced.args
+    run: Any = jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True)
+    args = traced.args
     if is_staging() or any(map(is_traced, args)):
         return traced.result(run(*args))
     if not traced.jaxpr.effects and _is_whole(text := run.lower(*args).as_text(), len(args)):

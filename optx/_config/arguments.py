@@ -2,7 +2,8 @@
 
 Each type carries a check, as in `Decay = Annotated[Scheduled, Within("[0, 1)")]`, and `Config` runs
 it when the object is built. So a rule only has to write `b1: Decay = 0.9`. The checks come first in
-this file, and the types at the end. A traced value cannot be read, so its range is not checked.
+this file, and the types at the end. A traced value cannot be read, so the range of a JAX array is
+never checked, and a program does the same with and without `jit`.
 """
 
 import math
@@ -43,19 +44,26 @@ def may_be_input(value: object) -> bool:
     return type(value) is float and value != 0 and not 0.99 <= value < 1
 
 
+def is_unchecked(value: object) -> bool:
+    """Whether a number is one whose value no check may read."""
+    return isinstance(value, jax.Array)
+
+
 def _scalar(label: str, value: object) -> Scalar:
-    """The Python number that `value` holds, or `value` itself if it is traced."""
+    """The Python number that `value` holds, or `value` itself if it is a JAX array."""
     if isinstance(value, str):
         raise TypeError(f"{label} must be a number, got the string {value!r}. {_yaml_hint(value)}")
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         if value.shape != ():
+            by_element = "For a rate for each element, add scale(array) after the rule. "
             raise ValueError(
                 f"{label} must be a scalar, got an array of shape {value.shape}. "
-                "To try several values at once, use jax.vmap."
+                f"{by_element * label.endswith('rate')}To try several values at once, use jax.vmap."
             )
-        if is_traced(value):
+        if not isinstance(value, jax.Array):
+            value = value.item()
+        elif any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.integer, jnp.floating)):
             return value
-        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{label} must be a real number, got {value!r}.")
     return value
@@ -107,18 +115,18 @@ class Within:
 
     interval: str
     schedules: bool = False
+    hint: str = ""  # what to write in place of a number that is too low
 
     def __call__(self, label: str, value: object) -> Any:
         if self.schedules and callable(value):
             return check_schedule(label, value)
         number = _scalar(label, value)
-        if not is_traced(number) and not self._holds(number):
-            hint = " For no limit, pass float('inf')." * (self.interval == "(0, inf]")
+        if not is_unchecked(number) and not self._holds(number):
+            hint = f" {self.hint}" if self.hint and number <= 0 else ""
             raise ValueError(f"{label} must be in {self.interval}, got {number!r}.{hint}")
         if isinstance(number, int) and abs(number) >= 2**31:  # JAX would make it an int32
-            number = float(number)
-        # A JAX array stays one, so that a new value is not a new program.
-        return value if isinstance(value, jax.Array) else number
+            return float(number)
+        return number
 
     def _holds(self, number: float) -> bool:
         low, high = map(float, self.interval[1:-1].split(","))
@@ -137,13 +145,14 @@ class Whole:
 
     def __call__(self, label: str, value: object) -> Scalar:
         number = _scalar(label, value)
-        if is_traced(number):
-            if self.static:
-                raise TypeError(
-                    f"{label} shapes the compiled program, so it cannot be traced. Pass a Python "
-                    "int; under inject_hyperparams, list it in static_args."
-                )
+        if is_unchecked(number) and not self.static:
             return number.astype(jnp.int32)
+        if is_traced(number):
+            raise TypeError(
+                f"{label} shapes the compiled program, so it cannot be traced. Pass a Python "
+                "int; under inject_hyperparams, list it in static_args."
+            )
+        number = number.item() if isinstance(number, jax.Array) else number
         if not (self.low <= number <= self.high and number == math.floor(number)):
             raise ValueError(
                 f"{label} must be a whole number from {self.low} to {self.high}, got {number!r}."
@@ -205,19 +214,23 @@ def check_weights_dtype(label: str, value: object) -> str | None:
     return name
 
 
-check_rate = Within("[0, inf)", schedules=True)
+_TO_CLIMB = "To climb, give adam or adamw maximize=True, or start the chain with scale(-1.0)."
+_check_learning_rate = Within("[0, inf)", schedules=True, hint=_TO_CLIMB)
 
 
 def check_learning_rate(label: str, value: object) -> Scheduled | None:
-    return None if value is None else check_rate(label, value)
+    return None if value is None else _check_learning_rate(label, value)
 
 
-Rate = Annotated[Scheduled, check_rate]
+Rate = Annotated[Scheduled, Within("[0, inf)", schedules=True)]
 # As in Optax, None means that the direction is neither scaled nor negated, like a rate of -1.
 LearningRate = Annotated[Scheduled | None, check_learning_rate]
 Decay = Annotated[Scheduled, Within("[0, 1)", schedules=True)]
 Fraction = Annotated[Scheduled, Within("[0, 1]", schedules=True)]
-Bound = Annotated[Scheduled, Within("(0, inf]", schedules=True)]
+# The decay of a sum of gradients, and of their mean. Games such as GANs use negative ones.
+Momentum = Annotated[Scheduled, Within("[-1, 1]", schedules=True)]
+SignedDecay = Annotated[Scheduled, Within("(-1, 1)", schedules=True)]
+Bound = Annotated[Scheduled, Within("(0, inf]", True, "For no limit, pass float('inf').")]
 Real = Annotated[Scalar, Within("(-inf, inf)")]
 NonNegative = Annotated[Scalar, Within("[0, inf)")]
 Positive = Annotated[Scalar, Within("(0, inf)")]

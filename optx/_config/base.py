@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optx._config.arguments import Check, Tree, is_traced
@@ -162,6 +163,8 @@ def by_value(tree: Tree) -> Hashable:
 
     def freeze(leaf: object) -> Hashable:
         if isinstance(leaf, jax.Array | np.ndarray) and not is_traced(leaf):
+            if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return leaf.dtype, freeze(jax.random.key_data(leaf))
             return (
                 leaf.item()
                 if leaf.ndim == 0

@@ -32,13 +32,14 @@ class Effect(enum.Enum):
     POINTS = enum.auto()  # It gives a direction uphill, which a later link is meant to negate.
     LACKS_RATE = enum.auto()  # It is an optimizer with `learning_rate=None`.
     RATE = enum.auto()  # It multiplies by minus a learning rate.
+    NEGATES = enum.auto()  # It multiplies by a negative number of the user's.
     CHOOSES = enum.auto()  # It gives the update a sign that is the user's choice.
 
 
 # These need the update as an array, so they cannot follow its landing.
 CHANGES = frozenset(Effect) - {Effect.NONE, Effect.OMITS, Effect.FREEZES, Effect.LANDS}
 # These turn a gradient into a step.
-DESCENDS = frozenset({Effect.RATE, Effect.CHOOSES})
+DESCENDS = frozenset({Effect.RATE, Effect.NEGATES, Effect.CHOOSES})
 
 
 class Stop(NamedTuple):
@@ -70,6 +71,7 @@ class _Sign(enum.Enum):
     DIRECTION = enum.auto()  # It points uphill, and waits for a negative factor.
     UPHILL = enum.auto()
     DOWNHILL = enum.auto()
+    NEGATED = enum.auto()  # It is downhill by the user's own factor, which they may flip again.
     CHOSEN = enum.auto()  # It has the sign that the user chose, which we cannot check.
 
 
@@ -83,7 +85,8 @@ _RAW = (
 )
 _DIRECTION = (
     "{link} points uphill, so a negative scale or a learning rate must follow it: "
-    "chain({link}(), scale(-rate))." + TO_RESUME
+    "chain({link}(), scale(-rate)). To climb on purpose, write adam(rate, maximize=True)."
+    + TO_RESUME
 )
 _GROWS = "after {last}, {link} would grow it. Put that before the rate, or use adamw."
 _TWICE = (
@@ -95,9 +98,13 @@ _TWICE = (
 _TURNS: dict[tuple[_Sign, Effect], tuple[_Sign, str | None]] = {
     **{(sign, Effect.RATE): (_Sign.DOWNHILL, None) for sign in _Sign},
     **{(sign, Effect.CHOOSES): (_Sign.CHOSEN, None) for sign in _Sign},
+    **{(sign, Effect.NEGATES): (_Sign.CHOSEN, None) for sign in _Sign},
     **{(sign, Effect.ZEROES): (_Sign.CHOSEN, None) for sign in _Sign},
     (_Sign.GRADIENT, Effect.POINTS): (_Sign.DIRECTION, _DIRECTION),
     (_Sign.DIRECTION, Effect.MAY_NEGATE): (_Sign.CHOSEN, None),
+    (_Sign.DIRECTION, Effect.NEGATES): (_Sign.NEGATED, None),
+    (_Sign.NEGATED, Effect.MAY_NEGATE): (_Sign.CHOSEN, None),
+    (_Sign.NEGATED, Effect.DECAYS): (_Sign.UPHILL, _GROWS),
     (_Sign.GRADIENT, Effect.LACKS_RATE): (_Sign.UPHILL, _NO_RATE),
     (_Sign.CHOSEN, Effect.LACKS_RATE): (_Sign.UPHILL, _NO_RATE),
     (_Sign.GRADIENT, Effect.OMITS): (_Sign.UPHILL, _RAW),
@@ -106,18 +113,25 @@ _TURNS: dict[tuple[_Sign, Effect], tuple[_Sign, str | None]] = {
 }
 
 
-def check_descent(route: Iterable[Stop], leaves: Iterable[int], show: Callable[[int], str]) -> None:
-    """Refuses links that would leave one of `leaves` climbing the loss."""
+def check_descent(
+    route: Iterable[Stop], leaves: Iterable[int], show: Callable[[int], str], is_whole_chain: bool
+) -> None:
+    """Refuses links that would leave one of `leaves` climbing the loss.
+
+    In a part of someone else's chain, a later link may yet mend the sign. None can mend a decay
+    that pulls against the step.
+    """
     signs = dict.fromkeys(leaves, _Sign.GRADIENT)
     last: dict[int, str] = {}  # the link that gave each leaf its sign
-    reasons: dict[int, str | None] = {}
+    faults: dict[int, tuple[str | None, str, str | None]] = {}
     for link, effect, met in route:
         for i in met if effect is not Effect.NONE else ():
             if i in signs and (signs[i], effect) in _TURNS:
                 signs[i], reason = _TURNS[signs[i], effect]
-                reasons[i], last[i] = reason and reason.format(link=link, last=last.get(i)), link
-    for i, reason in sorted(reasons.items()):
-        if reason is not None:
+                faults[i], last[i] = (reason, link, last.get(i)), link
+    for i, (reason, link, before) in sorted(faults.items()):
+        if reason is not None and (is_whole_chain or reason is _GROWS):
+            reason = reason.format(link=link, last=before)
             raise ValueError(f"{show(i)} would climb the loss: {reason}")
 
 

@@ -204,7 +204,7 @@ class _Splitter:
         return found[0].steps
 
 
-def _is_input(value: object) -> bool:
+def _is_input(value: Any) -> bool:
     """Whether it is a number that need not be in the key, such as a rate that a schedule gave."""
     is_concrete = isinstance(value, jax.Array) and not is_traced(value)
     return may_be_input(value) or (is_concrete and np.ndim(value) == 0 and is_trainable(value))

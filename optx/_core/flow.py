@@ -23,11 +23,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from optx._arrays.arithmetic import clamp, difference, times, zero_unless
-from optx._arrays.backends.dispatch import cond, leaf_keys
+from optx._arrays.backends.dispatch import cond
 from optx._arrays.branching import select
 from optx._arrays.dtypes import is_narrow, largest, widen
+from optx._arrays.keys import fresh_keys
 from optx._arrays.norm import norm_of
-from optx._arrays.rounding import fold, key_from_values, round_to
+from optx._arrays.rounding import round_to, straight_through
 from optx._arrays.sharding import axis_names, cast_like, full_like, shard_like
 from optx._arrays.squares import Norm
 from optx._arrays.storage import store
@@ -69,7 +70,7 @@ class Flow(NamedTuple):
     updates: Arrays  # a leaf is here until it lands,
     landed: Arrays  # and then here, in the form that `exit` gives it
     extra: Mapping[str, Any]  # the caller's keywords
-    # Changes with every step, and is the same on all replicas. None if the state counts nothing.
+    # For rounding noise: the sum of the state's counters, or None if it has none.
     clock: Array | None = None
     # These three are explained in `skipping.py`. None means "surely true".
     step_ok: Array | None = None  # inside a guard: false if this step is skipped
@@ -239,11 +240,8 @@ class Flow(NamedTuple):
 
     def rounding_keys(self, updates: Arrays) -> Arrays:
         """This step's key for each of these leaves that is rounded at random."""
-        if not (rounded := pick(updates, set(self.plan.rounded))):
-            return {}
-        if self.clock is None:
-            return map_leaves(key_from_values, self.params, rounded)
-        return leaf_keys(fold(self.clock, _NOISE_STREAM), self.plan.rounded)
+        weights = pick(self.plan.params, self.plan.rounded)
+        return fresh_keys(weights, updates, self.clock, _NOISE_STREAM)
 
     def _result_so_far(self, i: int) -> Array:
         return self.landed[i] if i in self.landed else self.exit.nothing(self.params[i])
@@ -319,7 +317,7 @@ def _if_ok(exit: Exit, step_ok: Array, result: Array, param: Array, update: Arra
 
 @jax.jit
 def _unless_equal(new: Array, old: Array) -> Array:
-    return jnp.where(new == old, old, new)
+    return straight_through(jnp.where(new == old, old, new), new)
 
 
 @jax.jit

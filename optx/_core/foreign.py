@@ -27,6 +27,7 @@ from optx._core.edge import example_axes
 from optx._core.flow import Flow
 from optx._core.link import Node
 from optx._core.plan import Plan
+from optx._core.signs import sign_of_trial
 from optx._core.skipping import revert
 from optx._optax.states import optax_kind
 from optx._trees.layout import Layout
@@ -72,6 +73,16 @@ def bind_foreign(link: Any, plan: Plan, leaves: Arrays) -> Node:
         return flow.with_updates(plan.unless_frozen(updates, lambda i: -0.0)), new
 
     return Node(leaves, run, init, check)
+
+
+def keeps_sign(init: Callable[..., Tree], update: Callable[..., Any]) -> bool:
+    """Whether a pair leaves a gradient pointing uphill, as a clip does, when tried on one."""
+
+    def trial() -> Array:
+        ones = jnp.ones((2, 2), jnp.float32)
+        return _call_with_accepted(update, ones, init(ones), ones, {})[0]
+
+    return sign_of_trial(trial) > 0
 
 
 def reset_foreign(link: Any, old: Tree, fresh: Tree) -> Tree:

@@ -69,6 +69,7 @@ class Plan:
     tables: Collection[int] = ()  # the leaves whose gradient came as a `Rows`
     has_foreign: bool = False  # whether some link is another library's
     may_round: bool = True  # false if the results may well be gradients still, and not steps
+    is_last_word: bool = True  # false if the results may go on through someone else's chain
 
     # What `make_step` knows about the call.
     by_layer: Collection[int] | None = None  # if the step will be cut up, the stacks of layers
@@ -131,11 +132,18 @@ class Plan:
         return without(self.grads, self.frozen)
 
     @functools.cached_property
-    def rounded(self) -> list[int]:
-        """The 16-bit leaves that are rounded at random: those that step, unless a wrapper does."""
+    def narrow_steps(self) -> list[int]:
+        """The 16-bit leaves whose result is a step, and not a gradient still."""
         narrow = [i for i, x in self.params.items() if is_narrow(x) and self.may_round]
         stepping = leaves_meeting(self.route, DESCENDS) if narrow else set()
-        return [i for i in narrow if i in stepping and i not in self.rounded_by_wrapper]
+        return [i for i in narrow if i in stepping]
+
+    @functools.cached_property
+    def rounded(self) -> list[int]:
+        """Those of them that are rounded at random, which takes their parameters and no wrapper."""
+        return [
+            i for i in self.narrow_steps if self.has_params and i not in self.rounded_by_wrapper
+        ]
 
     def unless_frozen(self, new: Arrays, old: Callable[[int], Array | float]) -> Arrays:
         """`new`, with `old(i)` in the frozen part of each leaf `i` that has one."""

@@ -79,9 +79,16 @@ def record(**fields: Any) -> Callable[[R], R]:
 
     def declare(cls: R) -> R:
         DECLARATIONS[cls] = Declaration(**fields)
+        if "steps" in cls.__annotations__:  # Optax's name for it would find the tuple's method
+            cls.count = property(_count)  # type: ignore[attr-defined]
         return stored(cls)
 
     return declare
+
+
+def _count(node: Record) -> Tree:
+    """A rule's slot of that name, or else the number of steps."""
+    return getattr(node, "slots", {}).get("count", node.steps)
 
 
 def is_record(node: object) -> bool:

@@ -18,6 +18,7 @@ from optx._arrays.backends.dispatch import after, cond
 from optx._arrays.sharding import cast_like, in_order, on_device, vary_like
 from optx._config.arguments import Tree
 from optx._core.branches import collective_cond
+from optx._core.flow import Flow
 from optx._core.link import Link, Sequential
 from optx._core.plan import REINITIALISE
 from optx._core.records import (
@@ -124,10 +125,10 @@ def check_structure(links: Sequential, state: State) -> None:
 
 
 def clock_of(state: Tree) -> Array | None:
-    """A number for rounding noise that changes with every step, or None if nothing counts steps.
+    """The sum of the counters of the rules and of other libraries' links, for rounding noise.
 
-    It adds up the counters of the rules and of other libraries' links. A guard's counters are left
-    out, since they may differ between replicas, which must all round alike.
+    A guard's counters are left out, since they may differ between replicas, which must all round
+    alike.
     """
     counts = [x.astype(jnp.uint32) for x in _counts(state)]
     return sum(counts[1:], counts[0]) if counts else None
@@ -141,10 +142,10 @@ def _counts(state: Tree) -> Iterator[Array]:
                 yield on_device(jnp.asarray(x))
 
 
-def with_first_weights(
-    links: Sequential, state: State, params: Arrays, syncs: bool = False
-) -> State:
-    """On the first step, fills each copy of the weights, such as an average, with `params`.
+def with_first_weights(links: Sequential, state: State, flow: Flow, syncs: bool = False) -> State:
+    """On the first step, fills each copy of the weights, such as an average, with the parameters.
+
+    So it does on every step for a frozen part, which the user may have set, as in pruning.
 
     The weights may have been loaded after `init`. This runs ahead of every link, and makes the
     links wait for it. A link that read the old parameters for itself would force a copy of them on
@@ -152,7 +153,7 @@ def with_first_weights(
 
     A wrapper whose record is `closed` calls this for the state inside it.
     """
-    done: list[Array] = []
+    params, done = flow.params, list[Array]()
     # A sync between replicas is a real branch, for which a select's result would be written out.
     choose = collective_cond if syncs else cond
 
@@ -167,6 +168,7 @@ def with_first_weights(
 
         new, steps = choose(record.is_new(), take, lambda: (old, record.steps))
         done.append(steps)
+        new = flow.plan.unless_frozen(new, lambda i: as_copy(record, old[i], params[i]))
         return with_trees(record, {path: kept | new})
 
     def wait(x: Array | None) -> Array | None:

@@ -14,13 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._arrays.arithmetic import no_update
+from optx._arrays.dtypes import widen
 from optx._arrays.sharding import colocate
 from optx._config.arguments import Tree, is_staging
+from optx._core.apply import note_rounded
 from optx._core.checker import Effect, Trait, check_descent, check_landings, leaves_meeting
 from optx._core.edge import Inputs, check_keywords, gradient_fault, trainable
 from optx._core.flow import STEP, Exit, Flow
 from optx._core.link import Node, Sequential
-from optx._core.plan import Bound, Plan, params_needed
+from optx._core.plan import Bound, Plan
 from optx._core.records import State
 from optx._core.skipping import zeroed_unless
 from optx._core.state import clock_of, pack, pack_first, unpack, with_first_weights
@@ -75,16 +77,16 @@ def execute(
 
     if exit is STEP:  # it has the last word, whereas `update` may be part of someone else's chain
         check_keywords(extra, links.keywords)
-        check_descent(plan.route, plan.live, layout.show)
+    check_descent(plan.route, plan.live, layout.show, is_whole_chain=exit is STEP)
     for place in plan.links:
         nodes[place].check(place.record)
-    if plan.rounded and not has_params:
-        raise params_needed("A step on 16-bit gradients, which could be rounded away,")
-    start = Flow(plan, exit, params, {}, {}, extra, clock_of(state) if plan.rounded else None)
+    if not has_params:  # the weights may be wider than their gradients, so a step stays wide
+        params = params | map_leaves(widen, pick(params, plan.narrow_steps))
+    start = Flow(plan, exit, params, {}, {}, extra, clock_of(state) if plan.narrow_steps else None)
 
     def run(grads: Arrays, rows: Arrays) -> tuple[Arrays, State]:
         flow = _with_gradients(links, start._replace(rows=rows), grads)
-        flow, new = root.run(flow, with_first_weights(links, unpacked, params, plan.syncs))
+        flow, new = root.run(flow, with_first_weights(links, unpacked, flow, plan.syncs))
         return flow.land(flow.updates).landed, new
 
     # These features rewrite the traced step, each around the one before.
@@ -103,6 +105,8 @@ def execute(
         results, new = on_rows(step, grads, tables, (params, unpacked), plan.on_all_rows)
     else:
         results, new = step(grads, {i: table.mask for i, table in tables.items()})
+    if exit is not STEP and has_params:
+        note_rounded(pick(results, plan.narrow_steps), params)
     return results, pack(links, layout, new, state)
 
 

@@ -17,9 +17,17 @@ from optx._arrays.compiled import compiled_if_possible
 from optx._arrays.dtypes import cast, widen
 from optx._arrays.scopes import Mark, scope
 from optx._config.arguments import Scalar, Tree, Within
-from optx._core.records import DECLARATIONS, Record, is_zeroed
+from optx._core.records import Record, is_zeroed
 from optx._core.rule.state import NOT_PINNED, RuleState
-from optx._inspect.find import edited, exactly, fetched, filled, find
+from optx._inspect.find import (
+    edited,
+    exactly,
+    fetched,
+    filled,
+    find,
+    with_records,
+    with_scalars_fetched,
+)
 from optx._trees.boxes import unboxed
 from optx._wrappers.guards import LossScaleState, scale_in_force
 from optx._wrappers.inject import InjectState
@@ -50,12 +58,7 @@ def _rate_holder(state: Tree, name: str | None) -> RuleState | InjectState:
 
 
 def _metrics_of(record: Record) -> dict[str, Array]:
-    """A record's metrics, for which only its scalars are fetched from host memory."""
-    if not hasattr(record, "metrics"):
-        return {}
-    large = DECLARATIONS[type(record)].fields
-    scalars = {field: x for field, x in record._asdict().items() if field not in large}
-    return unboxed(record._replace(**jax.tree.map(fetched, scalars))).metrics()
+    return with_scalars_fetched(record).metrics() if hasattr(record, "metrics") else {}
 
 
 def get_learning_rate(state: Tree, name: str | None = None) -> Array:
@@ -69,7 +72,7 @@ def get_learning_rate(state: Tree, name: str | None = None) -> Array:
         >>> print(optx.get_learning_rate(optx.sgd(0.25).init(jnp.zeros(2))))
         0.25
     """
-    return _metrics_of(_rate_holder(state, name))["learning_rate"]
+    return _metrics_of(_rate_holder(with_records(state), name))["learning_rate"]
 
 
 def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = None) -> Tree:
@@ -77,7 +80,8 @@ def set_learning_rate(state: Tree, value: "Scalar | None", name: str | None = No
 
     Args:
         state: An optimizer state, inside `jit` or out, replicated or not.
-        value: The rate to use from now on. `None` returns to the transformation's own.
+        value: The rate to use from now on. `None` returns to the transformation's own. A JAX array
+            that is negative counts as 0.
         name: The link or group to set, where several have a rate.
 
     Examples:
@@ -104,6 +108,8 @@ def _with_rate(
     is_per_replica = jnp.ndim(template) and getattr(value, "shape", ()) == template.shape
     if value is not None and not is_per_replica:
         rate = _check_rate(value)
+    if isinstance(rate, Array):  # it cannot be refused, and a negative pin would mean none
+        rate = jnp.where(fetched(rate) < 0, 0, fetched(rate))
 
     def pin(record: Record, rate: Scalar) -> Record:
         like = unboxed(record.pinned_rate)
@@ -161,7 +167,7 @@ def metrics(state: Tree) -> dict[str, Array]:
 def _metrics(static: None, inputs: None, params: None, state: Tree) -> tuple[Tree]:
     found = collections.OrderedDict(  # JAX would sort the keys of a plain dict
         (f"{entry.name}/{metric}", jnp.copy(value))
-        for entry in find(state)
+        for entry in find(with_records(state))
         for metric, value in _metrics_of(entry.record).items()
     )
     return (found,)

@@ -28,7 +28,7 @@ from optx._core.records import (
 from optx._core.rule.state import RuleState
 from optx._core.state import as_copy
 from optx._inspect.find import edited, fetched, filled, find
-from optx._optax.states import counts_for_schedule, optax_kind
+from optx._optax.states import WITH_WEIGHTS, counts_for_schedule
 from optx._trees.boxes import unboxed
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves, pick
@@ -145,10 +145,6 @@ def _clocks(state: Tree, name: str | None) -> list[Tree]:
     return clocks
 
 
-# The field that holds weights, in each of Optax's states that has one.
-_IN_OPTAX = {"schedule_free": "z", "prodigy": "params0", "dog": "init_params", "mechanic": "x0"}
-
-
 def set_params(state: Tree, params: Tree, mask: Mask = None) -> Tree:
     """The state for weights that you have loaded, pruned, merged or reset since the last step.
 
@@ -191,9 +187,20 @@ def set_params(state: Tree, params: Tree, mask: Mask = None) -> Tree:
         if isinstance(node, KahanState):
             zeros = map_leaves(lambda p: full_like(p, 0), arrays)
             return node._replace(compensation=replaced(node, node.compensation, zeros))
-        field = "master" if isinstance(node, MasterState) else _IN_OPTAX.get(str(optax_kind(node)))
-        if field is not None:
-            return node._replace(**{field: replaced(node, getattr(node, field))})
+        if isinstance(node, MasterState):
+            return node._replace(master=replaced(node, node.master))
+        if is_record(node) and hasattr(type(node), "after_edit"):
+            return node.after_edit()
+        if (name := type(node).__name__) in WITH_WEIGHTS:
+            if (field := WITH_WEIGHTS[name]) is None:
+                raise ValueError(
+                    f"set_params cannot move Optax's {name}, which would bring the old weights "
+                    "back. Start the state afresh with tx.init(params)."
+                )
+            old = getattr(node, field)
+            # A line search takes an infinite loss for one that it has to evaluate again.
+            new = filled(old, jnp.inf, unboxed(old)) if field == "value" else replaced(node, old)
+            return node._replace(**{field: new})
         if isinstance(node, RuleState) and any("eval_weights_of_" in x for x in node.scalars):
             raise ValueError(
                 "set_params cannot tell which slots hold weights in a rule of your own that "

@@ -21,7 +21,7 @@ from optx._core.edge import trainable
 from optx._core.records import EvalWeights, Rank, Record, is_state
 from optx._core.rule.hooks import Hyper, RuleHooks
 from optx._core.rule.state import RuleState, rules_for
-from optx._inspect.find import Found, exactly, find
+from optx._inspect.find import Found, exactly, find, with_records, with_scalars_fetched
 from optx._trees.boxes import unboxed
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, Path, map_leaves, without
@@ -51,8 +51,9 @@ def _best(keepers: list[tuple[Found, EvalWeights]]) -> list[tuple[Found, EvalWei
     ]
 
 
-def _weights(name: str, weights: EvalWeights, layout: Layout, params: Arrays) -> Arrays:
+def _weights(entry: Found, weights: EvalWeights, layout: Layout, params: Arrays) -> Arrays:
     """The weights that one link gives, for each leaf that it keeps any for."""
+    name, is_new = entry.name, with_scalars_fetched(entry.record).is_new()
     columns = {key: layout.read(tree, f"state of {name}") for key, tree in weights.trees.items()}
     found = {}
     for i, param in params.items():
@@ -64,18 +65,29 @@ def _weights(name: str, weights: EvalWeights, layout: Layout, params: Arrays) ->
                 f"eval_params: {name} holds shape {first.shape} for {layout.show(i)}, which has "
                 f"shape {param.shape}. Pass the parameters that this state trained."
             )
-        found[i] = first if weights.formula is None else weights.formula(row, param)
+        kept = first if weights.formula is None else weights.formula(row, param)
+        found[i] = _unless_new(is_new, cast_like(kept, param), param)
     return found
+
+
+@jax.jit
+def _unless_new(is_new: Array, kept: Array, param: Array) -> Array:
+    """Until its first step a link holds the weights of `init`, and others may have been loaded.
+
+    In a stacked state, as from `vmap` or `pmap`, each member says for itself whether it is new.
+    """
+    return jnp.where(jnp.expand_dims(is_new, range(is_new.ndim, param.ndim)), param, kept)
 
 
 def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
     """The weights to evaluate or ship, with the structure and dtypes of `params`.
 
     They are the EMA, else lookahead's slow weights, else a rule's own, such as the schedule-free
-    average, else `params`. Each group of a `partition` contributes its own.
+    average, else `params`. Each group of a `partition` contributes its own. Before the first
+    step, they are `params`.
 
     Args:
-        state: An optimizer state.
+        state: An optimizer state, which may have been restored as plain dicts.
         params: The current parameters.
         name: The link or group to take the weights from.
 
@@ -94,7 +106,8 @@ def eval_params(state: Tree, params: Tree, name: str | None = None) -> Tree:
 
 def _of_builtin_rules(name: str | None, inputs: None, params: Tree, state: Tree) -> tuple[Tree]:
     """A user's `eval_weights` is never compiled, so that it cannot go stale."""
-    if any(isinstance(x.record, RuleState) and _marks(x.record) for x in find(state)):
+    records = (entry.record for entry in find(with_records(state)))
+    if any(isinstance(x, RuleState) and _marks(x) for x in records):
         raise NotCompiled
     return (_eval_params(state, params, name),)
 
@@ -105,6 +118,7 @@ def _marks(state: RuleState) -> list[str]:
 
 
 def _eval_params(state: Tree, params: Tree, name: str | None) -> Tree:
+    state = with_records(state)
     keepers = _keepers(exactly([entry for entry, _ in _keepers(find(state, name))], name))
     if name is not None and not keepers:
         known = [entry.name for entry, _ in _keepers(find(state))]
@@ -115,7 +129,7 @@ def _eval_params(state: Tree, params: Tree, name: str | None) -> Tree:
     arrays, chosen = trainable(layout), Arrays()
     with standard_promotion():
         for entry, kept in keepers:
-            weights = _weights(entry.name, kept, layout, arrays)
+            weights = _weights(entry, kept, layout, arrays)
             if chosen.keys() & weights.keys():
                 names = [e.name for e, _ in keepers]
                 raise ValueError(f"eval_params: {names} each keep weights. Pick one with name=.")

@@ -15,6 +15,7 @@ from optx._arrays.sharding import is_on_host, on_device, on_host
 from optx._config.arguments import Scalar, Tree, is_traced
 from optx._core.link import unused_name
 from optx._core.records import DECLARATIONS, Record, is_record, is_state, rewritten, walk
+from optx._trees.boxes import unboxed
 from optx._trees.leaves import Path, flatten_with_paths
 from optx._wrappers.inject import InjectState
 
@@ -50,6 +51,31 @@ def find(state: Tree, name: str | None = None) -> list[Found]:
         known = [e.name for e in found]
         raise ValueError(f"The state has no link or group named {name!r}. It has {known}.")
     return named
+
+
+def with_records(state: Tree) -> Tree:
+    """For a state that was restored with no target, gives each record its class back.
+
+    Such a state has dicts in place of named tuples, whose keys show which record each was. If a
+    writer has left some fields out, the state stays as it is, for `find` to refuse.
+    """
+    kinds = {frozenset(cls._fields): cls for cls in DECLARATIONS}  # type: ignore[attr-defined]
+
+    def revive(node: Tree) -> Tree:
+        if isinstance(node, list):
+            return list(map(revive, node))
+        if not isinstance(node, dict):
+            return node
+        if (cls := kinds.get(frozenset(node))) is None:
+            return {key: revive(x) for key, x in node.items()}
+        nested = node.keys() & {DECLARATIONS[cls].inner, DECLARATIONS[cls].groups}
+        return cls(**node | {field: revive(node[field]) for field in nested})
+
+    if is_state(state) or any(is_record(x) for _, x in walk(state)):
+        return state
+    revived = revive(state)
+    is_whole = not any(isinstance(x, dict) and "steps" in x for _, x in walk(revived))
+    return revived if is_whole else state
 
 
 def exactly(entries: list[Found], name: str | None) -> list[Found]:
@@ -93,6 +119,13 @@ def _named(entries: list[Found]) -> list[Found]:
 def fetched(x: Tree) -> Tree:
     """`x` out of host memory, if it is an array there."""
     return on_device(x) if isinstance(x, Array) else x
+
+
+def with_scalars_fetched(record: Record) -> Record:
+    """A record with no boxes, of which only the scalars are brought out of host memory."""
+    large = DECLARATIONS[type(record)].fields
+    scalars = {field: x for field, x in record._asdict().items() if field not in large}
+    return unboxed(record._replace(**jax.tree.map(fetched, scalars)))
 
 
 def filled(field: Tree, value: Scalar, like: Array) -> Tree:

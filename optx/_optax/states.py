@@ -1,7 +1,7 @@
 """Recognises Optax's states for the code that converts, edits or wraps them, such as `carry_over`.
 
-A state is known by the names of its fields and not by its class. That needs no import of Optax, and
-still works after a checkpoint has turned the named tuple into a dict.
+For a conversion, a state is known by the names of its fields and not by its class. That needs no
+import of Optax, and still works after a checkpoint has turned the named tuple into a dict.
 """
 
 from collections.abc import Collection, Mapping
@@ -22,9 +22,6 @@ OPTAX_KINDS = {
     "count v v_row v_col": "factored",
     "count count_m2 m1 m2 nu": "ademamix",
     "count estim_lr numerator_weighted exp_avg exp_avg_sq grad_sum params0": "prodigy",
-    "is_init_step init_params max_dist sum_sq_norm_grads": "dog",
-    "init_params weighted_sq_norm_grads estim_sq_dist": "dog",
-    "count r m v s x0 | base_optimizer_state": "mechanic",
     "found_nan": "zero_nans",
     "scale best_value plateau_count cooldown_count count avg_value": "plateau",
     "b1 weight_sum step_count max_lr z | base_optimizer_state": "schedule_free",
@@ -34,6 +31,22 @@ OPTAX_KINDS = {
     "mini_step gradient_step acc_grads | inner_opt_state skip_state": "multi_steps",
     "notfinite_count last_finite total_notfinite | inner_state": "if_finite",
     "steps_since_sync | fast_state": "lookahead",
+}
+
+# Those that depend on the weights, with the field that holds them or the loss there. None stands
+# for a state that cannot follow an edit of the weights.
+WITH_WEIGHTS = {
+    "ScheduleFreeState": "z",
+    "ProdigyState": "params0",
+    "DoGState": "init_params",
+    "DoWGState": "init_params",
+    "ScaleByDistanceOverGradientsState": "init_params",
+    "MechanicState": "x0",
+    "ScaleByBacktrackingLinesearchState": "value",
+    "ScaleByZoomLinesearchState": "value",
+    "COCOBState": None,
+    "MadgradState": None,
+    "SAMState": None,
 }
 
 

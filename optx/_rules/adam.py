@@ -19,6 +19,7 @@ from optx._config.arguments import (
     MomentDtype,
     NonNegative,
     Rate,
+    SignedDecay,
     StateDtype,
 )
 from optx._core.checker import Effect
@@ -89,7 +90,7 @@ class adamw(Rule):
     """
 
     learning_rate: LearningRate
-    b1: Decay = 0.9
+    b1: SignedDecay = 0.9
     b2: Decay = 0.999
     eps: NonNegative = 1e-8
     eps_root: NonNegative = 0.0
@@ -128,7 +129,7 @@ class adam(Rule):
     """
 
     learning_rate: LearningRate
-    b1: Decay = 0.9
+    b1: SignedDecay = 0.9
     b2: Decay = 0.999
     eps: NonNegative = 1e-8
     eps_root: NonNegative = 0.0
@@ -158,7 +159,7 @@ class scale_by_adam(Rule):
         [ 1. -1.]
     """
 
-    b1: Decay = 0.9
+    b1: SignedDecay = 0.9
     b2: Decay = 0.999
     eps: NonNegative = 1e-8
     eps_root: NonNegative = 0.0

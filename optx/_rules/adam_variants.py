@@ -216,8 +216,14 @@ class radam(Rule):
     @staticmethod
     def prepare(h: Hyper) -> None:
         n = 2 / (1 - h.b2) - 1
-        rho = n - 2 * h.t * jnp.exp(h.t * log_of(h.b2)) / bias_correction(h.b2, h.t)
-        h.adaptive = rho >= h.threshold
+        # Early on, the formula for `rho` subtracts two large numbers. It is also `t` less a small
+        # number, which has a series.
+        half = -0.5 * log_of(h.b2)
+        is_early = h.t * half < 0.1
+        short = h.t * _langevin(jnp.where(is_early, h.t * half, 0)) - _langevin(half)
+        late = n - 2 * h.t * jnp.exp(h.t * log_of(h.b2)) / bias_correction(h.b2, h.t)
+        rho = jnp.where(is_early, h.t - short, late)
+        h.adaptive = jnp.where(is_early, h.t - h.threshold >= short, late >= h.threshold)
         r_squared = safe_divide((rho - 4) * (rho - 2) * n, (n - 4) * (n - 2) * rho, 0)
         h.r = sqrt(jnp.where(h.adaptive, r_squared, 1))
 
@@ -226,3 +232,8 @@ class radam(Rule):
         m, v = first_moment(g, slots, h.b1, h.t, h.nesterov), second_moment(g, slots, h.b2, h.t)
         size = jnp.where(h.adaptive, sqrt(v + h.eps_root) + h.eps, 1)
         return divide_with_eps((-h.learning_rate * h.r) * m, size, h.eps)
+
+
+def _langevin(x: Array | float) -> Array | float:
+    """`coth(x) - 1/x`, for `x` up to 0.1."""
+    return x * (1 / 3 - x**2 * (1 / 45 - x**2 * (2 / 945 - x**2 * (1 / 4725 - x**2 * 2 / 93555))))

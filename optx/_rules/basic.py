@@ -25,7 +25,7 @@ from optx._config.arguments import (
     Within,
     check_broadcasts,
     check_schedule,
-    is_traced,
+    is_unchecked,
 )
 from optx._config.base import unshared
 from optx._core.checker import Effect
@@ -34,6 +34,7 @@ from optx._core.link import Node
 from optx._core.plan import Plan
 from optx._core.rule.hooks import Hyper, InitialSlots
 from optx._core.rule.rule import Rule
+from optx._core.signs import sign_of
 from optx._core.transformation import Transformation
 from optx._trees.by_path import by_path
 from optx._trees.leaves import Arrays, flatten_with_paths, map_leaves, show
@@ -99,7 +100,7 @@ def _check_step_size(label: str, value: Any) -> Any:
             )
         if not _has_axes(factor):
             Within("(-inf, inf)")(where, 1 if factor is None else factor)
-        elif factor.dtype.kind in "bc" or not (is_traced(factor) or np.isfinite(factor).all()):
+        elif factor.dtype.kind in "bc" or not (is_unchecked(factor) or np.isfinite(factor).all()):
             raise ValueError(f"{where} must hold finite real numbers, got {factor!r}.")
     return unshared(value)
 
@@ -112,14 +113,8 @@ def _factor_for(factor: Any, shape: tuple[int, ...]) -> object:
     return 1.0 if factor is None else factor
 
 
-def _is_positive(factors: Tree) -> bool:
-    """Whether every factor is known to have a positive entry before the step runs.
-
-    A schedule or a traced value is not known. Nor does 0 count, which may start a negative
-    schedule.
-    """
-    leaves = jax.tree.leaves(factors)
-    return not any(callable(x) or is_traced(x) or np.max(np.asarray(x)) <= 0 for x in leaves)
+def _effect_of_scaling(factors: Tree) -> Effect:
+    return {1: Effect.RESIZES, -1: Effect.NEGATES, 0: Effect.CHOOSES}[sign_of(factors)]
 
 
 class scale(Rule):
@@ -149,8 +144,7 @@ class scale(Rule):
     @functools.cached_property
     def _effect(self) -> Effect:  # type: ignore[override]
         size = self.step_size
-        factors = [size.default, size.rules] if isinstance(size, by_path) else size
-        return Effect.RESIZES if _is_positive(factors) else Effect.CHOOSES
+        return _effect_of_scaling([size.default, size.rules] if isinstance(size, by_path) else size)
 
     def hyperparameters(self) -> dict[str, Any]:
         return {"factor" if _differs_by_leaf(self.step_size) else "step_size": self.step_size}
@@ -210,7 +204,10 @@ class scale_by_schedule(Rule):
     step_size_fn: Annotated[Schedule, check_schedule]
 
     only_rescales = True
-    _effect = Effect.CHOOSES
+
+    @functools.cached_property
+    def _effect(self) -> Effect:  # type: ignore[override]
+        return _effect_of_scaling(self.step_size_fn)
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
@@ -238,12 +235,8 @@ class add_decayed_weights(Rule):
 
     @functools.cached_property
     def _effect(self) -> Effect:  # type: ignore[override]
-        decay = self.weight_decay
-        # A negative decay belongs after the learning rate. A schedule's sign is read at step 1.
-        if callable(decay):
-            with jax.ensure_compile_time_eval():
-                decay = decay(jnp.int32(1))
-        return Effect.DECAYS if _is_positive(decay) else Effect.RESIZES
+        # A negative decay belongs after the learning rate.
+        return Effect.DECAYS if sign_of(self.weight_decay) > 0 else Effect.RESIZES
 
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:

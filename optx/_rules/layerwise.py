@@ -15,9 +15,9 @@ from optx._arrays.slots import Slots
 from optx._config.arguments import (
     Decay,
     Flag,
-    Fraction,
     LearningRate,
     Mask,
+    Momentum,
     NonNegative,
     Rate,
     StateDtype,
@@ -98,7 +98,7 @@ class lars(Rule):
     trust_coefficient: NonNegative = 0.001
     eps: NonNegative = 0.0
     trust_ratio_mask: Mask = True
-    momentum: Fraction = 0.9
+    momentum: Momentum = 0.9
     nesterov: Flag = False
     _: KW_ONLY
     state_dtype: StateDtype = None

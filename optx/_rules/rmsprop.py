@@ -24,6 +24,7 @@ from optx._config.arguments import (
     Fraction,
     LearningRate,
     Mask,
+    Momentum,
     NonNegative,
     Rate,
     StateDtype,
@@ -63,7 +64,7 @@ class rmsprop(Rule):
     initial_scale: NonNegative = 0.0
     eps_in_sqrt: Flag = True
     centered: Flag = False
-    momentum: Fraction | None = None
+    momentum: Momentum | None = None
     nesterov: Flag = False
     bias_correction: Flag = False
     _: KW_ONLY

@@ -104,7 +104,7 @@ class schedule_free_adamw(Rule):
     def prepare(h: Hyper) -> None:
         # Optax weights a step by the rate of the one after it.
         next_rate = jnp.where(h.learning_rate == h.scheduled_rate, h.next_rate, h.learning_rate)
-        h.peak_rate = jnp.maximum(h.peak_rate, next_rate)
+        h.peak_rate = jnp.where(next_rate > h.peak_rate, next_rate, h.peak_rate)  # never a NaN
         weight = jnp.where(h.peak_rate > 0, h.peak_rate, 1) ** h.weight_lr_power * (h.peak_rate > 0)
         h.weight_sum += weight
         # The relative change in `b1` since the last step, which is nearly always 0.

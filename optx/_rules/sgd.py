@@ -14,10 +14,10 @@ from optx._arrays.slots import Slots
 from optx._config.arguments import (
     Decay,
     Flag,
-    Fraction,
     LearningRate,
     Mask,
     MomentDtype,
+    Momentum,
     Rate,
     StateDtype,
 )
@@ -53,7 +53,7 @@ class sgd(Rule):
     """
 
     learning_rate: LearningRate
-    momentum: Fraction | None = None
+    momentum: Momentum | None = None
     nesterov: Flag = False
     accumulator_dtype: MomentDtype = None
     _: KW_ONLY
@@ -93,7 +93,7 @@ class momentum(Rule):
     """
 
     learning_rate: Rate
-    decay: Fraction = 0.9
+    decay: Momentum = 0.9
     nesterov: Flag = False
     _: KW_ONLY
     state_dtype: StateDtype = None
@@ -119,7 +119,7 @@ class trace(Rule):
         [ 3. -6.]
     """
 
-    decay: Fraction
+    decay: Momentum
     nesterov: Flag = False
     accumulator_dtype: MomentDtype = None
     _: KW_ONLY

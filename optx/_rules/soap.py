@@ -14,6 +14,7 @@ from jax import Array, lax
 from optx._arrays.arithmetic import (
     decayed,
     divide_with_eps,
+    refusing_derivative,
     safe_divide,
     sqrt,
     square,
@@ -77,8 +78,7 @@ class soap(Rule):
     Leaves with more axes get a basis for each; vectors get plain AdamW. If a factorisation fails,
     the old basis stays.
 
-    `jax.grad` through its steps holds the bases constant, so from the second step on it is an
-    approximation: it leaves out how earlier gradients turned them.
+    `jax.grad` cannot follow the gradients into its bases, and raises an error.
 
     Args:
         b2: The decay of `v`, `L` and `R`.
@@ -141,8 +141,11 @@ class soap(Rule):
     def matrices_for_refresh(slots: Slots, h: Hyper) -> dict[str, Any]:
         axes = _preconditioned(slots.nu, h)
         pairs = {f"basis_{a}": (slots[f"basis_{a}"], slots[f"gram_{a}"]) for a in axes}
-        # Eigenvectors have no derivative where eigenvalues coincide, as they do at first.
-        return lax.stop_gradient(pairs)
+        return refusing_derivative(
+            pairs,
+            "soap cannot be differentiated, since eigenvectors have no derivative where their "
+            "eigenvalues coincide. Use muon or adamw, or stop the gradient of the step's inputs.",
+        )
 
     @staticmethod
     def map_matrix(x: tuple[Array, Array], h: Hyper) -> Array:

@@ -7,7 +7,7 @@ holds them exactly, and convert to float only at the end.
 
 import contextlib
 import math
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,13 +17,26 @@ from jax.typing import ArrayLike
 from optx._arrays.arithmetic import safe_divide
 from optx._arrays.compiled import NotCompiled
 from optx._arrays.dtypes import standard_promotion
-from optx._config.arguments import Scalar
+from optx._config.arguments import Scalar, Within, is_unchecked
 from optx._config.base import Config
 from optx._core.eager import schedule_compiled
 
 # A step number, which is never negative. It is a JAX array, except that a count from the host that
 # would overflow int32 stays in NumPy's float64.
 Step: TypeAlias = Array | np.ndarray
+
+
+def _check_length(label: str, value: object) -> Scalar:
+    length = Within("[0, inf)")(label, value)
+    if not is_unchecked(length) and 0 < length < 1:
+        raise ValueError(
+            f"{label} is a number of steps, got {length!r}. For that share of a run, multiply it "
+            "by the run's length."
+        )
+    return length
+
+
+Length = Annotated[Scalar, _check_length]
 
 
 class BaseSchedule(Config):

@@ -15,6 +15,7 @@ from optx._arrays.dtypes import standard_promotion
 from optx._config.arguments import Flag, NonNegative, Positive, Real, Scalar, Within
 from optx._schedules.base import (
     BaseSchedule,
+    Length,
     Step,
     as_float,
     as_length,
@@ -44,7 +45,8 @@ class constant_schedule(BaseSchedule):
 class linear_schedule(BaseSchedule):
     """A straight line from `init_value` to `end_value`, starting at step `transition_begin`.
 
-    With no `transition_steps`, it jumps there.
+    With no `transition_steps` there is no annealing, and no warm-up: a falling line stays at
+    `init_value`, and a rising one jumps to `end_value`.
 
     Examples:
         >>> print(optx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6)))
@@ -53,12 +55,11 @@ class linear_schedule(BaseSchedule):
 
     init_value: Real
     end_value: Real
-    transition_steps: NonNegative
+    transition_steps: Length
     transition_begin: NonNegative = 0
 
     def _at(self, step: Step) -> Array:
-        done = progress(step, self.transition_begin, self.transition_steps)
-        return line(self.init_value, self.end_value, done)
+        return line(self.init_value, self.end_value, _share_done(self, step))
 
 
 class polynomial_schedule(BaseSchedule):
@@ -72,12 +73,18 @@ class polynomial_schedule(BaseSchedule):
     init_value: Real
     end_value: Real
     power: NonNegative
-    transition_steps: NonNegative
+    transition_steps: Length
     transition_begin: NonNegative = 0
 
     def _at(self, step: Step) -> Array:
-        done = progress(step, self.transition_begin, self.transition_steps)
-        return line(self.end_value, self.init_value, (1 - done) ** self.power)
+        return line(self.end_value, self.init_value, (1 - _share_done(self, step)) ** self.power)
+
+
+def _share_done(ramp: linear_schedule | polynomial_schedule, step: Step) -> Array:
+    """A ramp of no steps is at its larger end, since the other is usually 0, and stops training."""
+    done = progress(step, ramp.transition_begin, ramp.transition_steps)
+    runs = (ramp.transition_steps > 0) | (abs(ramp.end_value) > abs(ramp.init_value))
+    return done if runs is True else jnp.where(runs, done, 0)
 
 
 class exponential_decay(BaseSchedule):
@@ -92,7 +99,7 @@ class exponential_decay(BaseSchedule):
     """
 
     init_value: Real
-    transition_steps: NonNegative
+    transition_steps: Length
     decay_rate: NonNegative
     transition_begin: NonNegative = 0
     staircase: Flag = False

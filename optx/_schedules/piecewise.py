@@ -22,10 +22,11 @@ from optx._config.arguments import (
     Schedule,
     Within,
     check_schedule,
-    is_traced,
+    is_unchecked,
 )
 from optx._schedules.base import (
     BaseSchedule,
+    Length,
     Step,
     as_float,
     cosine,
@@ -162,7 +163,7 @@ class linear_onecycle_schedule(BaseSchedule):
 
     def _validate(self) -> None:
         second_phase = self.pct_final - self.pct_start
-        if not is_traced(second_phase) and second_phase < 0:
+        if not is_unchecked(second_phase) and second_phase < 0:
             raise ValueError(
                 f"linear_onecycle_schedule: pct_final counts from step 0, so it must be at least "
                 f"pct_start={self.pct_start}, got {self.pct_final}."
@@ -197,7 +198,7 @@ class join_schedules(BaseSchedule):
                 f"join_schedules: {len(self.schedules)} schedules need one boundary between each "
                 f"two, got boundaries={self.boundaries}."
             )
-        concrete = [float(step) for step in self.boundaries if not is_traced(step)]
+        concrete = [float(step) for step in self.boundaries if not is_unchecked(step)]
         if concrete != sorted(concrete):
             raise ValueError(
                 f"join_schedules: boundaries count from step 0, so they must rise, got {concrete}."
@@ -224,7 +225,7 @@ class warmup_constant_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: NonNegative
+    warmup_steps: Length
 
     def _at(self, step: Step) -> Array:
         return line(self.init_value, self.peak_value, progress(step, 0, self.warmup_steps))
@@ -242,14 +243,14 @@ class warmup_cosine_decay_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: NonNegative
+    warmup_steps: Length
     decay_steps: Positive
     end_value: Real = 0.0
     exponent: NonNegative = 1.0
 
     def _validate(self) -> None:
         cosine_steps = self.decay_steps - self.warmup_steps
-        if not is_traced(cosine_steps) and cosine_steps <= 0:
+        if not is_unchecked(cosine_steps) and cosine_steps <= 0:
             raise ValueError(
                 f"warmup_cosine_decay_schedule: decay_steps is the whole length, so it must exceed "
                 f"warmup_steps={self.warmup_steps}, got {self.decay_steps}."
@@ -272,8 +273,8 @@ class warmup_exponential_decay_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: NonNegative
-    transition_steps: NonNegative
+    warmup_steps: Length
+    transition_steps: Length
     decay_rate: NonNegative
     transition_begin: NonNegative = 0
     staircase: Flag = False
@@ -304,9 +305,9 @@ class warmup_stable_decay_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: NonNegative
-    stable_steps: NonNegative
-    decay_steps: NonNegative
+    warmup_steps: Length
+    stable_steps: Length
+    decay_steps: Length
     end_value: Real = 0.0
 
     def _at(self, step: Step) -> Array:

@@ -6,7 +6,9 @@ the parameters stay bit for bit what they were. `Guard._bind` is all of that. A 
 how it decides.
 """
 
-from collections.abc import Collection
+import functools
+import operator
+from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -14,16 +16,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx._arrays.counters import counter, safe_increment
-from optx._arrays.sharding import cast_like, sum_over_shards, vary_like
-from optx._config.arguments import AxisName, Flag, Period, Scalar, Within, is_traced
+from optx._arrays.counters import at_step, counter, safe_increment
+from optx._arrays.sharding import cast_like, on_device, sum_over_shards, vary_like
+from optx._config.arguments import AxisName, Bound, Flag, Period, Scalar, Within, is_unchecked
+from optx._config.base import check_in
 from optx._core.chain import Inner, Wrapper
 from optx._core.checker import Effect, Trait
 from optx._core.flow import Flow
-from optx._core.link import Node
+from optx._core.link import Link, Node
 from optx._core.plan import Plan
-from optx._core.records import Record, State, record
+from optx._core.records import Record, State, is_record, record
+from optx._core.rule.state import rate_in_force
 from optx._core.skipping import skip_unless, zeroed_unless
+from optx._stored import is_builtin
+from optx._trees.by_path import by_path
 from optx._trees.leaves import Arrays
 from optx._wrappers.accumulate import accumulate, is_valid_weight
 
@@ -41,7 +47,7 @@ class Guard(Wrapper):
     def _judge(self, flow: Flow, state: Record, is_valid: Array) -> tuple[Flow, Array, Record]:
         """The flow for the links, whether the step passes, and the guard's own new fields.
 
-        `is_valid` says whether the call's keywords make sense.
+        `is_valid` says whether the call's keywords and the links' hyperparameters make sense.
         """
         raise NotImplementedError
 
@@ -52,7 +58,8 @@ class Guard(Wrapper):
         axis_name, windows = self._fields()["axis_name"], self._inside.find(accumulate)
         plan.declare_axes(axis_name)
         plan.meet(self, leaves, Effect.READS)
-        inner = self._inside.bind(plan, leaves)
+        start, inner = len(plan.links), self._inside.bind(plan, leaves)
+        inside = plan.links[start:]
         final = plan.final_from_here(inner.leaves)
 
         def init(params: Arrays) -> Record:
@@ -69,9 +76,10 @@ class Guard(Wrapper):
                 flow, new = inner.run(flow, state.inner)
                 return flow.land(final()), new
 
-            is_valid: Any = True
+            checks = [ok for x in inside for ok in _checks_of_numbers(x.link, x.record)]
             if any(window.weighted for window in windows):
-                is_valid = is_valid_weight(jnp.asarray(flow.extra["weight"]))
+                checks.append(is_valid_weight(jnp.asarray(flow.extra["weight"])))
+            is_valid: Any = functools.reduce(operator.and_, checks, True)
             flow, passes, new = self._judge(flow, state, is_valid)
 
             flush = flow.extra.get("flush") if windows else None
@@ -90,6 +98,30 @@ class Guard(Wrapper):
             )
 
         return Node(inner.leaves, run, init, check)
+
+
+def _checks_of_numbers(link: Link, state: Record) -> Iterator[Array]:
+    """For each schedule or array among a link's arguments, whether this step can use its value.
+
+    A NaN would spoil the state, and calling it 0 would stop training unnoticed. So would an
+    infinity, which is right only as a bound. One on the first step, as in `t**-0.5`, does count
+    as 0, since a skipped step does not advance the schedule.
+    """
+    steps = getattr(state, "steps", None) if is_record(state) else None
+    for name, field in link._declared.items():
+        value, is_rate = getattr(link, name), name == "learning_rate"
+        if not is_rate and not (is_builtin(type(link)) and check_in(field.type, value)):
+            continue
+        is_schedule = callable(value) and steps is not None and not isinstance(value, by_path)
+        if is_schedule:
+            label, dtype = f"{link._name}: {name}", jax.dtypes.canonicalize_dtype(float)
+            value = at_step(label, value, on_device(jnp.asarray(steps)), dtype)
+        if is_rate and getattr(state, "pinned_rate", None) is not None:
+            value = rate_in_force(value, on_device(jnp.asarray(state.pinned_rate)))
+        if isinstance(value, Array) and not value.shape:
+            yield ~jnp.isnan(value)
+            if is_schedule and field.type != Bound:
+                yield ~jnp.isinf(value) | (on_device(jnp.asarray(steps)) == 0)
 
 
 def _emptied(passes: Array, flow: Flow) -> Flow:
@@ -137,7 +169,8 @@ class skip_nonfinite(Guard):
     """Skips any step with a NaN or infinite gradient, however many there are in a row.
 
     On such a step the parameters and the state of `inner`, schedules and averages included, stay
-    bit for bit what they were. `metrics` counts the skips.
+    bit for bit what they were. `metrics` counts the skips. A step is skipped too if a rate or
+    another hyperparameter is NaN.
 
     Args:
         inner: The transformation to protect.
@@ -225,7 +258,7 @@ class loss_scale(Guard):
         low, first, high = scales = (self.min_scale, self.init_scale, self.max_scale)
         if (
             self.dynamic
-            and not any(map(is_traced, scales))
+            and not any(map(is_unchecked, scales))
             and not float(low) <= float(first) <= float(high)
         ):
             raise ValueError(

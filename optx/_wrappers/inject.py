@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import cast, scalar_dtype
 from optx._arrays.sharding import on_device
-from optx._config.arguments import Check, OneOf, Tree, Whole
+from optx._config.arguments import Check, OneOf, Tree, Whole, is_traced
 from optx._config.base import by_value, check_in, plain
 from optx._core.chain import as_link
 from optx._core.flow import Flow
@@ -54,14 +54,9 @@ class InjectState(NamedTuple):
         scalars = {name: x for name, x in values.items() if x.ndim <= jnp.ndim(self.steps)}
         return {"count": self.steps} | scalars
 
-    # Optax's names for the fields
-
-    @property
-    def count(self) -> Array:  # type: ignore[override]
-        return self.steps
-
     @property
     def inner_state(self) -> State:
+        """Optax's name for the field."""
         return self.inner
 
 
@@ -203,8 +198,8 @@ class Injected(Transformation):
         inner = links.bind(plan, leaves)
 
         def init(params: Arrays) -> InjectState:
-            first = self._first_record(params)
-            links = self._build((now or first).hyperparams)
+            first = now or self._first_record(params)
+            links = self._build(first.hyperparams)
             return first._replace(inner=links.bind(Plan(plan.layout, params), params).init(params))
 
         def run(flow: Flow, state: InjectState) -> tuple[Flow, InjectState]:
@@ -239,12 +234,15 @@ class Injected(Transformation):
         return InjectState(counter(), values, states, own_rate, jnp.full((), NOT_PINNED, dtype), {})
 
     def _repaired_after_zeroing(self, state: InjectState) -> InjectState:
-        """After a reset with `zeros_like`, the values are the code's again."""
+        """After a reset with `zeros_like`, the values are the code's again.
+
+        Only `init` reads a traced argument, whose trace may have ended long before a step.
+        """
         own_rate, dtype = state.own_rate, state.pinned_rate.dtype
         is_reset = is_zeroed(*jax.tree.leaves((state.steps, state.pinned_rate, own_rate)))
         values = dict(state.hyperparams)
         for name, given in self._injected.items():
-            if name in values and not callable(given):
+            if name in values and not callable(given) and not is_traced(given):
                 own, stored = (_as_stored(name, x, dtype) for x in (given, values[name]))
                 values[name] = jnp.where(is_reset, own, stored)
         return state._replace(

@@ -65,7 +65,7 @@ class offload(Wrapper):
         def run(flow: Flow, state: OffloadState) -> tuple[Flow, OffloadState]:
             stored = in_host_memory(state).inner
             fetched = jax.tree.map(lambda x: on_device(x) if _is_moved(x) else x, stored)
-            flow, new = inner.run(flow, with_first_weights(self._inside, fetched, flow.params))
+            flow, new = inner.run(flow, with_first_weights(self._inside, fetched, flow))
             # An array that the step has not touched need not be sent back.
             new = map_paired(lambda x, old, home: home if x is old else x, new, fetched, stored)
             return flow, in_host_memory(OffloadState(new))

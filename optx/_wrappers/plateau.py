@@ -126,8 +126,9 @@ class reduce_on_plateau(Transformation):
         bad_windows = jnp.where(improved, 0, safe_increment(state.bad_windows))
         cooling = state.cooldown > 0
         reduces = ~cooling & (bad_windows >= self.patience)
+        scale = state.scale * jnp.where(reduces, self.factor, 1)
         return PlateauState(
-            scale=jnp.maximum(state.scale * jnp.where(reduces, self.factor, 1), self.min_scale),
+            scale=jnp.where(scale < self.min_scale, self.min_scale, scale),
             best=jnp.where(improved, mean, state.best),
             bad_windows=jnp.where(cooling | reduces, 0, bad_windows),
             cooldown=jnp.where(reduces, self.cooldown, jnp.maximum(state.cooldown - 1, 0)),

@@ -103,3 +103,47 @@ def test_a_traced_number_keeps_the_sign_that_it_was_injected_with():
     tx = optx.inject_hyperparams(lambda x: optx.chain(optx.scale_by_adam(), optx.scale(x)))(0.1)
     with pytest.raises(ValueError, match="would climb"):
         jax.jit(tx.step)(PAIR, PAIR, tx.init(PAIR))
+
+
+def warm_up(step):
+    return 0.1 * jnp.minimum(jnp.maximum(step - 5, 0) / 10, 1)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        optx.add_decayed_weights(1e-4),
+        optx.scale(0.1),
+        optx.scale(warm_up),
+        optx.scale_by_schedule(warm_up),
+        optx.scale_by_schedule(optx.linear_schedule(0.1, 0.0, 100)),
+    ],
+)
+def test_a_direction_with_no_negative_factor_is_refused(last):
+    tx = optx.chain(optx.scale_by_adam(), last)
+    with pytest.raises(ValueError, match=r"would climb.*maximize=True"):
+        tx.step(PAIR, PAIR, tx.init(PAIR))
+    assert all((x >= 0).all() for x in tx.update(PAIR, tx.init(PAIR), PAIR)[0])
+
+
+@pytest.mark.parametrize(
+    "rule", [optx.sgd(0.1), optx.chain(optx.scale_by_adam(), optx.scale(lambda n: -warm_up(n)))]
+)
+def test_update_refuses_a_decay_that_would_grow_the_weights(rule):
+    tx = optx.chain(rule, optx.add_decayed_weights(0.01))
+    with pytest.raises(ValueError, match="add_decayed_weights would grow it"):
+        tx.update(PAIR, tx.init(PAIR), PAIR)
+    tx = optx.chain(rule, optx.add_decayed_weights(-0.01))
+    updates, _ = tx.update([jnp.zeros(2)] * 2, tx.init(PAIR), PAIR)
+    np.testing.assert_allclose(updates, -0.01)
+
+
+def test_a_schedule_that_runs_only_inside_a_step_has_no_known_sign():
+    tx = optx.chain(optx.scale_by_adam(), optx.scale(lambda n: -0.25 * jax.lax.psum(1, "i")))
+    step = jax.vmap(lambda p: tx.step(p, p, tx.init(p))[0], axis_name="i")
+    np.testing.assert_allclose(step(jnp.ones(2)), 0.5, 1e-5)
+
+
+def test_a_negative_rate_is_refused_with_the_way_to_climb():
+    with pytest.raises(ValueError, match="maximize=True"):
+        optx.adam(-0.01)

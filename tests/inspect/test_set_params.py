@@ -80,3 +80,35 @@ def test_mistakes():
 def test_optaxs_starting_points(theirs, field):
     state = optx.set_params(optx.chain(theirs).init(jnp.ones(2)), jnp.zeros(2))
     assert optax.tree.get(state, field).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("tx", [optx.lbfgs(), optax.lbfgs()], ids=["optx", "optax"])
+def test_a_line_search_forgets_the_loss_that_it_had_reached(tx):
+    def loss(x):
+        return jnp.sum((x - 1) ** 2)
+
+    def solved(x, state):
+        def step(carry, _):
+            x, state = carry
+            value, grad = optax.value_and_grad_from_state(loss)(x, state=state)
+            updates, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+            return (x + updates, state), None
+
+        return jax.lax.scan(step, (x, state), length=5)[0]
+
+    solved, moved = jax.jit(solved), jnp.array([5.0, -3.0])
+    _, state = solved(jnp.zeros(2), tx.init(jnp.zeros(2)))
+    assert_close(solved(moved, optx.set_params(state, moved))[0], np.ones(2), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        optax.contrib.madgrad(0.1),
+        optax.contrib.cocob(),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1)),
+    ],
+)
+def test_a_state_of_optaxs_that_cannot_follow_is_refused(theirs):
+    with pytest.raises(ValueError, match="would bring the old weights back"):
+        optx.set_params(optx.chain(theirs).init(jnp.ones(2)), jnp.zeros(2))

@@ -217,3 +217,21 @@ def test_a_schedule_of_the_users_own_does_not_overflow_at_the_last_count():
 def test_a_ramp_of_no_steps_is_at_its_end():
     assert optx.warmup_constant_schedule(0, 0.1, 0)(0) == optx.linear_schedule(0, 0.1, 0)(0) == 0.1
     assert optx.polynomial_schedule(0, 1, 2, 0, 2)(jnp.arange(4)).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("length", [0, jnp.int32(0)], ids=["number", "array"])
+def test_a_ramp_of_no_steps_is_no_annealing_and_no_warm_up(length):
+    for ends in [(1e-3, 0.0), (0.0, 1e-3), (-1e-3, 0.0)]:
+        for ramp in (
+            optx.linear_schedule(*ends, length),
+            optx.polynomial_schedule(*ends, 2, length),
+        ):
+            np.testing.assert_allclose(ramp(jnp.arange(3)), sum(ends))
+    assert optx.warmup_cosine_decay_schedule(0.0, 1.0, length, 10)(0) == 1
+
+
+def test_a_share_of_the_run_is_not_taken_for_a_number_of_steps():
+    with pytest.raises(ValueError, match=r"warmup_steps is a number of steps, got 0\.03"):
+        optx.warmup_cosine_decay_schedule(0.0, 1.0, 0.03, 1000)
+    with pytest.raises(ValueError, match="transition_steps is a number of steps"):
+        optx.linear_schedule(0.0, 1.0, 0.1)

@@ -349,3 +349,12 @@ def test_a_whole_step_on_float16_weights_needs_a_loss_scale():
     tx, params = optx.sgd(0.1), jnp.ones(2, jnp.float16)
     with pytest.raises(ValueError, match=r"optx\.loss_scale"):
         optx.make_step(jnp.sum, tx)(params, tx.init(params))
+
+
+def test_a_python_number_trains_even_if_jit_did_not_trace_it():
+    def fit():
+        params = {"w": jnp.ones(()), "bias": 0.0}
+        return optx.make_step(lambda p: p["w"] + p["bias"], tx)(params, tx.init(params))[0]
+
+    tx = optx.sgd(0.5)
+    assert fit() == jax.jit(fit)() == {"w": 0.5, "bias": -0.5}

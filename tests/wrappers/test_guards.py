@@ -143,3 +143,33 @@ def test_a_nan_costs_its_window_inside_and_only_itself_outside():
 )
 def test_a_later_link_still_sees_the_updates(first, view):
     assert train(optx.chain(first, optx.scale(0.5)), jnp.zeros(()), [1.0, 1.0], view)[0] == -1
+
+
+def spoilt(value, bad):
+    return lambda step: jnp.where(step < 2, value, bad)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optx.adam(spoilt(0.1, jnp.nan)),
+        optx.sgd(spoilt(0.1, jnp.inf)),
+        optx.adam(0.1, b2=spoilt(0.9, jnp.nan)),
+        optx.chain(optx.sgd(0.1), optx.ema(spoilt(0.9, jnp.nan))),
+        optx.chain(optx.clip_by_global_norm(spoilt(jnp.inf, jnp.nan)), optx.sgd(0.1)),
+        optx.lookahead(optx.sgd(0.1), 1, spoilt(0.5, jnp.nan)),
+        optx.schedule_free_adamw(spoilt(0.1, jnp.nan)),
+        optx.inject_hyperparams(optx.sgd)(spoilt(0.1, jnp.nan)),
+    ],
+)
+def test_a_hyperparameter_that_is_no_longer_a_number_is_a_counted_skip(inner):
+    tx, grads = optx.skip_nonfinite(inner), gradients(5)
+    params, state = train(tx, random_tree(), grads)
+    assert optx.metrics(state)["skip_nonfinite/total_skipped"] == 3
+    assert_close(outcome(params, state), outcome(*train(tx, random_tree(), grads[:2])))
+
+
+def test_a_pinned_rate_lets_a_run_go_on_past_its_schedule():
+    tx = optx.skip_nonfinite(optx.sgd(lambda step: jnp.nan))
+    params, state = tx.step(1.0, jnp.zeros(()), optx.set_learning_rate(tx.init(0.0), 0.5))
+    assert params == -0.5 and not optx.metrics(state)["skip_nonfinite/skipped"]

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import optx
+from tests.helpers import after_steps
 
 
 def plateau_scale(tx, values):
@@ -28,3 +29,11 @@ def test_the_mode_says_which_way_is_better(mode, when_rising, when_falling, midd
     rising = [middle + 0.1 * step for step in range(-2, 3)]
     assert plateau_scale(tx, rising) == when_rising
     assert plateau_scale(tx, rising[::-1]) == when_falling
+
+
+def test_after_accumulate_it_must_judge_once_a_step():
+    window = optx.accumulate(optx.sgd(1.0), 16)
+    with pytest.raises(ValueError, match=r"reduce_on_plateau\(accumulation_size=16\)"):
+        optx.chain(window, optx.reduce_on_plateau())
+    tx = optx.chain(window, optx.reduce_on_plateau(accumulation_size=16))
+    assert after_steps(tx, 0.0, 1.0, 32, value=1.0)[0] == -2

@@ -6,7 +6,7 @@ Schedules and the pinned rate are the same for all leaves, and are worked out on
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ def shared_values(
     """The arguments that all leaves share, with each schedule at its current value."""
     h = Hyper(t=cast(state.age, dtype) + 1, **state.scalars)
     for name, value in arguments.items():
-        if callable(value) or (isinstance(value, Array) and value.dtype.kind != "i"):
+        if callable(value) or _is_real_array(value):
             value = at_step(f"{rule.__name__}: {name}", value, state.steps, dtype)
         if name == "learning_rate" and state.pinned_rate is not None:
             own_rate, value = value, rate_in_force(value, state.pinned_rate)
@@ -63,6 +63,11 @@ def shared_values(
         if getattr(h, name) is not None and state.pinned_rate is not None:
             setattr(h, name, _in_proportion(getattr(h, name), own_rate, state.pinned_rate))
     return h
+
+
+def _is_real_array(value: Any) -> TypeGuard[Array]:
+    """Other arrays, such as counts and random keys, reach a rule as they are."""
+    return isinstance(value, Array) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 @jax.jit
@@ -89,7 +94,7 @@ def without_overflows(rule: Any, h: Hyper) -> None:
     """Keeps each of the rule's schedules finite, except a bound, for which infinity is right."""
     for name, field in rule._declared.items():
         is_known = name == "learning_rate" or (is_builtin(rule) and field.type != Bound)
-        if is_known and isinstance(x := vars(h).get(name), Array) and x.dtype.kind == "f":
+        if is_known and _is_real_array(x := vars(h).get(name)):
             setattr(h, name, finite_or_zero(x))
 
 

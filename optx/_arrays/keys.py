@@ -1,0 +1,103 @@
+"""Keys for rounding weights at random, which are fresh on every step however the loop is written.
+
+A step is a pure function, so new noise has to come from something that has changed. A counter will
+not do alone: a chain may have none, and a loop may reset its state or never pass it on. With the
+same noise on every step, most weights would stick and the rest would race. So a key also hashes a
+sample of the weights, and changes whenever one of those moves. Replicas hold equal weights, and so
+get equal keys.
+"""
+
+import collections
+import math
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optx._arrays.backends.dispatch import leaf_keys
+from optx._arrays.rounding import fold, noise, to_bits
+from optx._arrays.sharding import is_explicit, shard_like, untracked, varying_axes
+from optx._config.arguments import is_traced
+from optx._trees.leaves import Arrays, pick
+
+# Of this many weights, some move on nearly every step, even at a thousandth of their spacing.
+_SAMPLE = 2**13
+_MOST_LEAVES = 4  # that the sample is drawn from, since each costs a kernel
+_FEWEST_ROWS = 4
+
+
+def fresh_keys(weights: Arrays, steps: Arrays, clock: Array | None, stream: int) -> Arrays:
+    """A key for each of the `weights` that has one of the `steps`.
+
+    Args:
+        weights: The values before the step.
+        steps: How far each is to move.
+        clock: A count of steps, if there is one.
+        stream: A number that sets this use of noise apart from the others in a step.
+    """
+    keys: Arrays = {}
+    for group in _groups(weights):
+        if not (moving := pick(steps, group)):
+            continue
+        largest = sorted(group.values(), key=_size, reverse=True)[:_MOST_LEAVES]
+        key = _digest(largest, np.uint32(0) if clock is None else clock, stream)
+        keys |= pick(leaf_keys(key, group), moving)
+        if sum(map(_size, largest)) < _SAMPLE:  # so few may all stand still while the batch changes
+            keys |= {i: _with_step(keys[i], step, weights[i]) for i, step in moving.items()}
+    return keys
+
+
+def _size(x: Array) -> int:
+    return x.size if isinstance(x.size, int) else 0  # `jax.export` may leave it symbolic
+
+
+def _groups(weights: Arrays) -> list[Arrays]:
+    """The sets of leaves that can share a sample, since the same devices hold the same copies."""
+    # Under `pmap`, nothing says which leaves are replicas and which are shards.
+    is_unknown = bool(weights) and bool(untracked(jax.sharding.get_abstract_mesh().manual_axes))
+    groups: dict[Hashable, Arrays] = collections.defaultdict(dict)
+    for i, x in weights.items():
+        devices = jax.typeof(x).sharding.mesh if is_traced(x) else frozenset(x.devices())
+        groups[i if is_unknown else (devices, varying_axes(x))][i] = x
+    return list(groups.values())
+
+
+@jax.jit(static_argnums=2)
+def _digest(leaves: list[Array], clock: Array, stream: int) -> Array:
+    """A key that changes with the clock, and with any element in the sample of these leaves."""
+    key = fold(clock, stream)
+    for x in leaves:
+        # Both 16-bit formats fit in the high 19 bits of a float32.
+        bits = _bits(_sample(x, _SAMPLE // len(leaves))) >> 13
+        key = fold(key, jnp.sum(noise(bits, bits.shape), dtype=jnp.uint32))
+    return key
+
+
+def _sample(x: Array, size: int) -> Array:
+    """Whole rows from all over `x`, with at least `size` elements between them.
+
+    This is a gather, since XLA may collect a sharded array on every device to slice it.
+    """
+    if _size(x) <= size:
+        return x
+    grid = x.shape[:-1] or x.shape
+    rows = math.prod(grid)
+    count = max(math.ceil(size * rows / x.size), _FEWEST_ROWS)
+    if count >= rows:
+        return x
+    where = np.unravel_index(np.linspace(0, rows - 1, count).astype(np.int64), grid)
+    everywhere = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
+    return x.at[where].get(out_sharding=everywhere if is_explicit(x) else None)
+
+
+@jax.jit
+def _with_step(key: Array, step: Array, weight: Array) -> Array:
+    """A key for each element. It ignores the step's last digits, which vary between compilers."""
+    return key + shard_like((_bits(step) + 2**15) >> 16 << 16, weight)
+
+
+def _bits(x: Array) -> Array:
+    return to_bits(lax.stop_gradient(x).astype(jnp.float32))
