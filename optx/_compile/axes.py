@@ -24,12 +24,14 @@ from optx._compile.jaxprs import Atom, bind, name_of, type_of
 _Labels: TypeAlias = Sequence[int | None]
 
 _ELEMENT_WISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    complex conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge
-    gt imag integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg nextafter not
-    optimization_barrier optx_one_way or pow psum psum_invariant pvary real reduce_precision rem
-    reshard round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bitcast_convert_type cbrt ceil clamp complex conj convert_element_type copy cos cosh cospi div
+    eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag integer_pow is_finite le
+    log log1p log2 log2p1 logistic lt max min mul ne neg nextafter not one_minus_square
+    optimization_barrier optx_one_way or polynomial pow psum psum_invariant pvary real
+    reduce_precision rem reshard round rsqrt select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan
+    tanh tanpi xor
 """
 ELEMENT_WISE = frozenset(_ELEMENT_WISE.split())
 REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))

@@ -122,7 +122,14 @@ OPERATIONS = {
         jnp.tanh(a) + jnp.log1p(b) * jnp.expm1(a) + jax.nn.sigmoid(jnp.floor(b))
     ),
     "narrow": lambda a, b: lax.reduce_precision(a, 8, 3) + lax.reduce_precision(b, 8, 7),
+    "rounding": lambda a, b: jnp.where(b > 0, jnp.round(a / 2), lax.round(a / 2)),
+    # JAX 0.12.2 traces these three to primitives that 0.10.2 lacks.
+    "log2": lambda a, b: jnp.log2(a),
+    "sinc": lambda a, b: 1 + jnp.sinc(jnp.clip(a, -3, 3)),
+    "slope of tanh": lambda a, b: 1 + jax.jvp(jnp.tanh, [a], [jnp.ones_like(a)])[1],
 }
+if hasattr(lax, "fma"):  # JAX 0.10.2 has neither
+    OPERATIONS["multiply-add"] = lambda a, b: lax.fma(a, b, a) + lax.fmuladd(b, b, a)
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -146,6 +153,27 @@ def test_each_operation_treats_special_values_as_xla_does(name):
     assert calls(steps[0].as_text()) == 1
     np.testing.assert_allclose(ours, theirs, 1e-5)
     assert (np.signbit(ours) == np.signbit(theirs))[~np.isnan(theirs)].all()
+
+
+FUNCTIONS = """
+    abs add ceil copysign deg2rad divide equal exp exp2 expm1 fabs float_power floor fmax fmin
+    greater heaviside hypot isclose isfinite isinf isnan log log10 log1p log2 logaddexp logaddexp2
+    logical_and logical_not maximum minimum multiply nan_to_num negative power reciprocal rint round
+    sign signbit sin sinc cos sqrt square subtract tanh trunc
+"""
+
+
+def test_no_release_of_jax_takes_a_function_out_of_the_loop():
+    def everything(g, state, p):
+        def result(name):
+            operands = getattr(getattr(np, name), "nin", 2 if name == "isclose" else 1)
+            return getattr(jnp, name)(*(g, p)[:operands])
+
+        return sum(result(name).astype(g.dtype) for name in FUNCTIONS.split()), state
+
+    tx = optx.fused(optx.GradientTransformation(lambda p: (), everything))
+    text = str(optx.summary(tx, jnp.ones(3)))
+    assert "runs natively" in text and "leaves work to XLA" not in text
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
@@ -287,10 +315,18 @@ def test_work_across_a_leaf_gives_no_warning_whatever_primitives_it_has():
 
 @pytest.mark.parametrize(
     ("command", "cause"),
-    [("no-such-c++", "no C.. compiler"), ("false", "failed"), ("'c++", "not a command")],
+    [
+        ("no-such-c++", "no C.. compiler"),
+        ("false", "failed"),
+        ("'c++", "not a command"),
+        (r"C:\tools\c++.exe", re.escape(r"no C++ compiler 'C:\tools\c++.exe'")),
+        ("c++", "Windows"),
+    ],
 )
 def test_without_a_working_compiler_it_warns_and_goes_through_xla(command, cause, monkeypatch):
     monkeypatch.setenv("CXX", command)
+    if cause == "Windows":
+        monkeypatch.delattr("os.geteuid")
     monkeypatch.setattr(build, "_driver", build._driver.__wrapped__)
     runner.warn_once.cache_clear()
     tx, params = optx.fused(optx.sgd(0.5)), jnp.ones(3)
@@ -319,7 +355,8 @@ def optx_norm(x):
 
 @pytest.mark.filterwarnings("ignore:fused leaves")
 @pytest.mark.parametrize(
-    "f", [jnp.log, lambda x: x**0.1, lambda x: jax.lax.reduce_precision(x, 8, 0), optx_norm]
+    "f",
+    [jnp.log, jnp.log2, lambda x: x**0.1, lambda x: jax.lax.reduce_precision(x, 8, 0), optx_norm],
 )
 def test_edge_cases_are_as_in_xla(f):
     tx = optx.GradientTransformation(lambda p: (), lambda g, state, p=None: (f(g), state))

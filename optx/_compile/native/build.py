@@ -36,7 +36,7 @@ _DRIVER_LOCK = threading.Lock()
 
 
 class BuildError(Exception):
-    """There is no compiler, or it failed."""
+    """Loops cannot be built on this system, or there is no compiler, or it failed."""
 
 
 def driver() -> ctypes.CDLL:
@@ -66,6 +66,9 @@ def load_loop(source: str) -> str:
 
 def compiler() -> tuple[str, ...]:
     """The command that runs the C++ compiler, from `CXX` if that is set."""
+    # The flags, the quoting of `CXX` and the cache's test of who owns a file all assume POSIX.
+    if not hasattr(os, "geteuid"):
+        raise BuildError("its loops need a POSIX system. On Windows, use WSL")
     try:
         return tuple(shlex.split(os.environ.get("CXX", ""))) or ("c++",)
     except ValueError as error:
@@ -151,8 +154,9 @@ def _run(command: list[str], source: str) -> bytes:
             command, input=source.encode(), capture_output=True, check=True
         ).stdout
     except OSError:
+        name = os.environ.get("CXX") or command[0]  # as written, with any backslashes
         raise BuildError(
-            f"there is no C++ compiler {command[0]!r}. Install one, or name it in CXX"
+            f"there is no C++ compiler '{name}'. Install one, or name it in CXX"
         ) from None
     except subprocess.CalledProcessError as error:
         said = error.stderr.decode(errors="replace").strip()[:500]

@@ -19,8 +19,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from optx._compile.jaxprs import Atom, has_axes, type_of
@@ -61,7 +63,9 @@ _INTEGERS = {
     "max": "at_least({0}, {1})",
     "min": "at_most({0}, {1})",
 }
-_LIBRARY = "sqrt floor ceil exp exp2 expm1 log1p tanh sin cos erf"
+_LIBRARY = "sqrt floor ceil exp exp2 expm1 log1p log2 tanh sin cos erf"
+# From JAX 0.12.2 on, XLA takes the subnormal base of a power for zero.
+_BASE = "flushed({0})" if jax.__version_info__ >= (0, 12, 2) else "{0}"
 # {f} is the suffix of a C function for this type.
 _FLOATS = {name: f"__builtin_{name}{{f}}({{0}})" for name in _LIBRARY.split()} | {
     "abs": "__builtin_fabs{f}({0})",
@@ -72,8 +76,11 @@ _FLOATS = {name: f"__builtin_{name}{{f}}({{0}})" for name in _LIBRARY.split()} |
     "clamp": "minimum(maximum({1}, {0}), {2})",
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
     "log": "__builtin_log{f}(flushed({0}))",
-    "pow": "__builtin_pow{f}({0}, {1})",
+    "pow": f"__builtin_pow{{f}}({_BASE}, {{1}})",
     "logistic": "1 / (1 + __builtin_exp{f}(-{0}))",
+    "one_minus_square": "(1 + {0}) * (1 - {0})",
+    "fma": "__builtin_fma{f}({0}, {1}, {2})",
+    "fmuladd": "__builtin_fma{f}({0}, {1}, {2})",
 }
 
 
@@ -121,6 +128,15 @@ def _special_form(
         case "integer_pow" if abs(power := int(eqn.params["y"])) <= 8:
             product = " * ".join(["{0}"] * abs(power)) or "1"
             return product if power >= 0 else f"1 / ({product})"
+        # The operands are x, and then the coefficients from the constant term up.
+        case "polynomial" if jnp.issubdtype(source, jnp.floating):
+            *lower, total = (f"{{{i}}}" for i in range(1, len(eqn.invars)))
+            for coefficient in reversed(lower):
+                total = f"__builtin_fma{{f}}({total}, {{0}}, {coefficient})"
+            return total
+        case "round":
+            is_to_even = eqn.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+            return "__builtin_rint{f}({0})" if is_to_even else "__builtin_round{f}({0})"
         case "shift_left" | "shift_right_logical" if source == np.uint32 and known[1] in range(32):
             return "{0} << {1}" if eqn.primitive.name == "shift_left" else "{0} >> {1}"
         case "shift_right_arithmetic" if source.kind == "i" and known[1] in range(
