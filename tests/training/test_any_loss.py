@@ -245,6 +245,20 @@ def test_a_statistic_of_a_stack(statistic):
     assert_ordinary(small_loss, keeping(statistic), small(), inputs(1))
 
 
+@pytest.mark.quick("float8_e4m3fn")
+@pytest.mark.parametrize(
+    "dtype", ["float8_e4m3fn", "float8_e5m2fnuz", "float8_e5m2", "float4_e2m1fn", "int4"]
+)
+def test_a_maximum_in_a_dtype_that_may_have_no_infinity(dtype):
+    """Every value is negative, so a maximum that starts from zero is wrong too."""
+
+    def loss(w):
+        return lax.scan(lambda total, layer: (total - 3 * layer.sum(), None), 0.0, w["w"])[0]
+
+    tx, params = keeping(lambda g: g.astype(dtype).max().astype(float)), small()
+    assert jax.jit(make_step(loss, tx))(params, tx.init(params))[1] == -3
+
+
 def test_keywords_go_where_they_are_named():
     def loss(p, train=False, weight=1.0):
         return p * weight * (3 if train else 1)

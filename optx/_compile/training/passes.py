@@ -18,6 +18,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
@@ -215,9 +216,9 @@ def run_loop(
 
 
 def _lowest(var: Var) -> Array:
-    """The value from which a running maximum starts."""
-    dtype = type_of(var).dtype
-    lowest = (
-        jnp.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else -jnp.inf
-    )
+    """The value from which a running maximum starts, which is the maximum of no values.
+
+    That is not always minus infinity, which integers and most 8-bit floats lack.
+    """
+    lowest = lax.reduce_max(np.zeros(0, type_of(var).dtype), [0])
     return jnp.full_like(zeros_for(var), lowest)
