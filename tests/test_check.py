@@ -3,6 +3,7 @@
 import types
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import optx
@@ -40,7 +41,7 @@ def test_a_broken_rule_fails_and_the_rest_go_on(untimed, monkeypatch, capsys):
 def test_every_check_passes(untimed, capsys):
     with jax.transfer_guard("disallow"), jax.debug_nans(True):
         assert report.main([]) == 0
-    assert list(statuses(capsys.readouterr().out).values()) == ["ok"] * 16
+    assert list(statuses(capsys.readouterr().out).values()) == ["ok"] * 19
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,10 @@ def test_every_check_passes(untimed, capsys):
         ("lookahead", "lookahead", lambda real: lambda inner, _, share: real(inner, 10, share)),
         ("clip on huge gradients", "clip_by_global_norm", lambda real: optx.clip_by_block_rms),
         ("8-bit state, bias", "adam", lambda real: lambda lr, **x: real(1.05 * lr, **x)),
+        ("adamw", "adamw", lambda real: lambda lr, **x: real(1.001 * lr, **x)),
+        ("master weights", "master_weights", lambda real: lambda inner: inner),
+        ("kahan", "kahan", lambda real: lambda inner: inner),
+        ("size of narrow state", "adam", lambda real: lambda lr, state_dtype: real(lr)),
         ("muon", "muon", lambda real: lambda lr: real(lr, beta=0.94)),
     ],
 )
@@ -59,11 +64,26 @@ def test_a_near_miss_fails(check, name, wrong, monkeypatch):
     assert error_of() > limit
 
 
+@pytest.mark.parametrize(
+    "error",
+    [lambda x: 1e-4, lambda x: -1e-4, lambda x: jnp.where(abs(x) < 0.02, 1e-4, -1e-4)],
+    ids=["high", "low", "opposite for the two moments"],
+)
+@pytest.mark.full
+def test_functions_as_inexact_as_a_tpus_pass(error, untimed, monkeypatch):
+    for name, exact in {"expm1": jnp.expm1, "tanh": jnp.tanh}.items():
+        monkeypatch.setattr(jnp, name, lambda x, exact=exact: exact(x) * (1 + error(x)))
+    jax.clear_caches()
+    status = report.main([])
+    jax.clear_caches()
+    assert status == 0
+
+
 def test_a_step_that_gives_nan_has_no_time(monkeypatch):
     monkeypatch.setattr(timing, "LAYERS", 1)
     monkeypatch.setattr(timing, "sample", lambda steps, **_: (steps["step"](), None))
     with pytest.raises(FloatingPointError):
-        timing.measure(optx.sgd(lambda _: jax.numpy.nan), 3, 4)
+        timing.measure(optx.sgd(lambda _: jnp.nan), 3, 4)
 
 
 @pytest.mark.parametrize("gigabytes", [0.5, 4, 80])

@@ -1,6 +1,6 @@
 """Checks optx on the user's own devices, against the same equations in float64 NumPy.
 
-Each check trains for a few steps, and returns the error as a share of how far the parameters should
+Most checks train for a few steps, and return the error as a share of how far the parameters should
 have moved. `ONE_DEVICE` and `SEVERAL_DEVICES` list the checks, each with the largest error that
 passes.
 """
@@ -99,10 +99,10 @@ def _float16_overflow() -> float:
     return _error(params, -3 * 0.25 * slopes.astype(float), 0)
 
 
-def _bfloat16(measure: Measure) -> float:
+def _bfloat16(tx: Any, measure: Measure) -> float:
     """Takes steps so small that rounding to the nearest bfloat16 would lose every one of them."""
     start, grads = np.ones_like(_START), np.broadcast_to(1.0, (50, *_START.shape))
-    actual = _trained(optx.adam(1e-3), grads, start, jnp.bfloat16)
+    actual = _trained(tx, grads, start, jnp.bfloat16)
     return measure(actual, _exact_adamw(start, grads, 1e-3), start)
 
 
@@ -111,16 +111,30 @@ def _int8(measure: Measure) -> float:
     return measure(actual, _exact_adamw(_START, _GRADS, 0.1), _START)
 
 
+def _state_size() -> float:
+    """An ignored `state_dtype` would only make the other checks more exact, so count the bytes."""
+
+    def error(dtype: str) -> float:
+        state = optx.adam(0.1, state_dtype=dtype).init(_START.astype("float32"))
+        two_moments = 2 * _START.size * jnp.dtype(dtype).itemsize
+        return abs(sum(x.nbytes for x in jax.tree.leaves(state)) / two_moments - 1)
+
+    return max(error("bfloat16"), error("int8"))
+
+
 def _muon() -> float:
     leaves = zip(np.split(_START, _CUTS), np.split(_GRADS, _CUTS, 1))
     return _error(_trained(optx.muon(0.1)), np.concatenate([_exact_muon(*x, 0.1) for x in leaves]))
 
 
 def _make_step() -> float:
-    """Trains layers that are stacked for a `scan`, which `make_step` can update one at a time."""
+    """Trains layers that are stacked for a `scan`, which `make_step` can update one at a time.
+
+    The layers use only arithmetic, since the device's error in a `tanh` would be taken for optx's.
+    """
 
     def loss(layers: jax.Array) -> jax.Array:
-        return jax.lax.scan(lambda x, w: (jnp.tanh(x * w), None), inputs, layers)[0].sum()
+        return jax.lax.scan(lambda x, w: (jax.nn.soft_sign(x * w), None), inputs, layers)[0].sum()
 
     tx, start, inputs = _clipped_sgd(), 1 + _GRADS / 8, _START.astype("float32")
     layers = jnp.asarray(start, "float32")
@@ -207,23 +221,33 @@ def _exact_muon(p: ndarray, grads: ndarray, lr: float) -> ndarray:
 
 
 def _exact_gradient_of_layers(layers: ndarray, x: ndarray) -> ndarray:
-    """The gradient of the sum of the outputs, where each layer computes `x = tanh(x * w)`."""
+    """The gradient of the sum of the outputs, where each layer is `x = soft_sign(x * w)`."""
     inputs, grads, back = [x], [], np.ones_like(x)
     for w in layers:
-        inputs.append(np.tanh(inputs[-1] * w))
+        inputs.append(inputs[-1] * w / (1 + abs(inputs[-1] * w)))
     for w, before, after in reversed([*zip(layers, inputs, inputs[1:])]):
-        back = back * (1 - after**2)
+        back = back * (1 - abs(after)) ** 2
         grads.append(back * before)
         back = back * w
     return np.array(grads[::-1])
 
+
+# Adam's two bias corrections use `tanh`, which may be off by 1e-4 on a TPU. One is under a square
+# root, so together they can put a step off by 1.5e-4.
+_ADAM_LIMIT = 3e-4
+# Rounding 0.95 to the nearest bfloat16 costs at most this share of a move from 1. Rounding each
+# step at random, as optx does with no wrapper, costs six times as much.
+_NEAREST_LIMIT = 4e-2
 
 # By name: a function that returns the error, and the largest error that passes.
 Checks = dict[str, tuple[Callable[[], float], float]]
 ONE_DEVICE: Checks = {
     "sgd": (lambda: _compare(optx.sgd(0.1), _exact_momentum, 0.1), 1e-5),
     "momentum": (lambda: _compare(optx.momentum(0.1, 0.9), _exact_momentum, 0.1, 0.9), 1e-5),
-    "adamw": (lambda: _compare(optx.adamw(0.1, weight_decay=0.1), _exact_adamw, 0.1, 0.1), 1e-5),
+    "adamw": (
+        lambda: _compare(optx.adamw(0.1, weight_decay=0.1), _exact_adamw, 0.1, 0.1),
+        _ADAM_LIMIT,
+    ),
     "lookahead": (_lookahead, 1e-5),
     "ema": (
         lambda: _compare(optx.chain(optx.sgd(0.1), optx.ema(0.8)), _exact_ema, 0.1, 0.8),
@@ -231,13 +255,19 @@ ONE_DEVICE: Checks = {
     ),
     # The squares of these gradients overflow float32.
     "clip on huge gradients": (lambda: _clip(_clipped_sgd(), 1e30, 0), 1e-5),
-    "guard on NaN": (_nan, 1e-5),
+    "guard on NaN": (_nan, _ADAM_LIMIT),
     "guard on float16 overflow": (_float16_overflow, 1e-5),
-    "bfloat16 weights, bias": (lambda: _bfloat16(_bias), 1e-2),
-    "bfloat16 weights, noise": (lambda: _bfloat16(_error), 3e-1),
+    "bfloat16 weights, bias": (lambda: _bfloat16(optx.adam(1e-3), _bias), 1e-2),
+    "bfloat16 weights, noise": (lambda: _bfloat16(optx.adam(1e-3), _error), 3e-1),
+    "master weights": (
+        lambda: _bfloat16(optx.master_weights(optx.adam(1e-3)), _error),
+        _NEAREST_LIMIT,
+    ),
+    "kahan": (lambda: _bfloat16(optx.kahan(optx.adam(1e-3)), _error), _NEAREST_LIMIT),
     "8-bit state, bias": (lambda: _int8(_bias), 1e-2),
     # Neighbouring 8-bit values are up to an eighth apart.
     "8-bit state, noise": (lambda: _int8(_error), 1e-1),
+    "size of narrow state": (_state_size, 1e-1),  # 8-bit state has scales too
     "muon": (_muon, 2e-2),  # an accelerator runs its iteration in 16 bits
     "make_step": (_make_step, 1e-4),
 }
