@@ -27,10 +27,13 @@ from optx._core.link import Node
 from optx._core.plan import Plan
 from optx._core.records import record
 from optx._core.rows import is_rows
+from optx._core.rule.arguments import PerLeaf
 from optx._core.rule.hooks import Hyper
 from optx._core.rule.kernels import param_norm, trained_size
 from optx._core.rule.rule import Rule
 from optx._core.transformation import Transformation
+from optx._rules.layers import is_like_torch, readings, shapes_by_path
+from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_trainable
 
 
@@ -145,7 +148,9 @@ class adaptive_grad_clip(Rule):
         clipping: The largest ratio of gradient norm to weight norm.
         eps: The least weight norm assumed, so that weights which start at zero can move.
         axis: The axes that make up one unit. By default a vector is one unit, arrays with two or
-            three axes reduce over the first, and larger ones over all but the last.
+            three axes reduce over the first, and larger ones over all but the last, as in
+            Optax. Where the outputs come first, as in Equinox's layers or a `weight` whose `bias`
+            matches its first axis, each output is a unit.
 
     Examples:
         >>> tx, params = optx.adaptive_grad_clip(0.5), jnp.array([0.0, 2.0])
@@ -162,11 +167,29 @@ class adaptive_grad_clip(Rule):
     _needs_whole_leaves = True
     _reads_params = True
 
+    def _per_leaf(self, layout: Layout, leaves: Arrays) -> PerLeaf:
+        values = super()._per_leaf(layout, leaves)
+        if self.axis is not None:
+            return values
+        known, shapes = readings(layout), shapes_by_path(layout)
+
+        def unit(i: int) -> tuple[int, ...] | None:
+            reading, rank, path = known[i], leaves[i].ndim, "/".join(layout.paths[i])
+            if reading.is_equinox and reading.kind == "vector":
+                return tuple(range(reading.stack, rank))
+            if reading.is_equinox and rank > 1:
+                return reading.axes(rank)[0]
+            if sum(size > 1 for size in leaves[i].shape) <= 1:
+                return None
+            if path in shapes and is_like_torch(path, shapes):
+                return tuple(range(1, rank))
+            return (0,) if rank <= 3 else tuple(range(rank - 1))
+
+        return values | {"axis": {i: unit(i) for i in leaves}}
+
     @staticmethod
     def apply(g: Array, p: Array, slots: Slots, h: Hyper) -> Array:
         axis = h.axis
-        if axis is None and sum(size > 1 for size in g.shape) > 1:
-            axis = 0 if g.ndim <= 3 else tuple(range(g.ndim - 1))
         limit, far = h.clipping * jnp.maximum(param_norm(h, axis), h.eps), far_from_one(g.dtype)
 
         def careful(g: Array) -> Array:

@@ -50,18 +50,12 @@ from optx._core.rule.hooks import Hyper, InitialSlots, Matrices
 from optx._core.rule.rule import Rule
 from optx._rules import newton_schulz
 from optx._rules.adam import first_moment, second_moment
-from optx._rules.routes import (
-    Route,
-    Shape,
-    is_like_torch,
-    route_for,
-    scanned_layers,
-    with_equinox_routes,
-)
+from optx._rules.layers import Shape, is_like_torch, readings
+from optx._rules.routes import Route, for_layer, route_for, scanned_layers
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays
 
-_AS_BEFORE = "To go on with a run that read it the other way, use MatrixAxes(inputs=0, outputs=1)."
+_ROUTES = "muon_weight_dimension_numbers"
 
 
 def _check_ns_dtype(label: str, value: object) -> str | None:
@@ -103,11 +97,13 @@ class muon(Rule):
         adam_learning_rate: The fallback's rate, which `set_learning_rate` scales in proportion.
             By default it shares `learning_rate`.
         muon_weight_dimension_numbers: Routes each leaf; a tree, or a function such as `by_path`.
-            `"auto"`, the default, is Muon for 2-D leaves and AdamW for the rest. `"adamw"` or
-            `None` is AdamW. `"muon"` takes the last axis as the outputs and all others as the
-            inputs, which suits a convolution kernel. `"stacked"` does so for each layer along the
-            first axis. `MatrixAxes`, or Optax's `MuonDimensionNumbers`, names the axes outright.
-            The weights of Equinox's layers are read with their outputs first.
+            `"auto"`, the default, is Muon for dense layers, attention and other 2-D leaves, and
+            AdamW for embeddings, biases, scales and the rest. `"2d"` is Muon for every 2-D leaf
+            and no other, as in Optax. `"adamw"` or `None` is AdamW. `"muon"` takes the last axis as
+            the outputs and all others as the inputs, which suits a convolution kernel. `"stacked"`
+            does so for each layer along the first axis. Under any of these names, Equinox's layers
+            and Flax's attention and `DenseGeneral` are read with their own outputs. `MatrixAxes`,
+            or Optax's `MuonDimensionNumbers`, names the axes outright.
         consistent_rms: If given, the step's root mean square per unit of rate; 0.2 is AdamW's.
         state_dtype: `"bfloat16"` or `"int8"` stores the moments in less than float32.
         ns_dtype: The dtype of the iteration. By default float32 on a CPU, float16 on a GPU and
@@ -157,22 +153,36 @@ class muon(Rule):
 
     squares = ("nu", "nu_neuron")
     _other_rates = ("adam_learning_rate",)
-    leaf_arguments: ClassVar = {"muon_weight_dimension_numbers": route_for}
+    leaf_arguments: ClassVar = {_ROUTES: route_for}
 
     def _validate(self) -> None:
         if self.neuron_decay is not None and not self.normalize_neurons:
             raise ValueError("muon: neuron_decay has no effect without normalize_neurons=True.")
 
     def _per_leaf(self, layout: Layout, leaves: Arrays) -> PerLeaf:
-        values, name = super()._per_leaf(layout, leaves), "muon_weight_dimension_numbers"
-        routes = with_equinox_routes(values[name], layout)
-        if self.normalize_neurons and routes != values[name]:  # it would change the slots' shapes
-            raise ValueError(
-                "muon: normalize_neurons needs the axes of Equinox's weights, which have their "
-                f"outputs first. Give them optx.MatrixAxes(inputs=1, outputs=0) in {name}. "
-                + _AS_BEFORE
+        values, known = super()._per_leaf(layout, leaves), readings(layout)
+        return values | {_ROUTES: {i: for_layer(x, known[i]) for i, x in values[_ROUTES].items()}}
+
+    def _advice_on_slots(self, found: Mapping[str, Shape], h: Hyper) -> str:
+        route = h.muon_weight_dimension_numbers
+        rank = len(route.shape)
+        if found.get("mu") != route.shape or route.name is None:
+            return super()._advice_on_slots(found, h)
+        was_muon = "nu" not in found
+        if route.name == "auto" and was_muon != route.is_muon and was_muon == (rank == 2):
+            return (
+                "Optax, and optx before 0.3, give Muon every 2-D leaf and no other. To go on with "
+                f"such a run, pass {_ROUTES}='2d', or write '2d' for each 'auto' in your routes, "
+                "and restore its checkpoint into the state of that optimizer."
             )
-        return values | {name: routes}
+        if "nu_neuron" in found and route.is_muon and route.outputs != (rank - 1,):
+            inputs = tuple(range(int(route.name == "stacked"), rank - 1))
+            return (
+                "An earlier optx took the last axis of this leaf for its outputs. To go on with "
+                f"such a run, route it to optx.MatrixAxes(inputs={inputs}, outputs=-1) in "
+                f"{_ROUTES}, and restore its checkpoint into the state of that optimizer."
+            )
+        return super()._advice_on_slots(found, h)
 
     @staticmethod
     def slots(p: Array, h: Hyper) -> InitialSlots:
@@ -226,7 +236,7 @@ class muon(Rule):
 
     def hyperparameters(self) -> dict[str, object]:
         routes = self.muon_weight_dimension_numbers
-        default = {"muon_weight_dimension_numbers": "auto"} if routes is None else {}
+        default = {_ROUTES: "auto"} if routes is None else {}
         return super().hyperparameters() | default
 
     @staticmethod
@@ -247,15 +257,16 @@ class muon(Rule):
                 "has its outputs before its inputs, as in torch, but would be read as "
                 "transposed, which gives the wrong step. Pass muon_weight_dimension_numbers="
                 f"optx.by_path({{{path!r}: optx.MatrixAxes(inputs={inputs}, outputs={first}), "
-                "...}, default='adamw'), with a pattern for each such weight. " + _AS_BEFORE
+                "...}, default='adamw'), with a pattern for each such weight. To go on with a run "
+                "that read it the other way, use MatrixAxes(inputs=0, outputs=1)."
             )
-        auto = {path: shapes[path] for path, route in routes.items() if route.name == "auto"}
+        auto = {path: shapes[path] for path, route in routes.items() if route.is_guess}
         if found := scanned_layers(auto):
             kernel, vector = found
             raise ValueError(
                 f"muon: {kernel!r} of shape {auto[kernel]} and {vector!r} of shape {auto[vector]} "
-                "look like layers stacked along a first axis, but by default the kernel goes to "
-                "AdamW and the vectors go to Muon. Pass muon_weight_dimension_numbers="
+                "look like layers stacked along a first axis, but their shapes cannot prove it, "
+                "and the kernel would go to AdamW. Pass muon_weight_dimension_numbers="
                 f"optx.by_path({{{kernel!r}: 'stacked', ...}}, default='adamw'), with a pattern "
                 f"for each such kernel. If {vector!r} is a matrix, route it to 'muon', which also "
                 "restores a run that trained it so."

@@ -1,25 +1,21 @@
 """Decides which leaves Muon trains, and how to read each of them as a stack of matrices.
 
 The user gives each leaf a name such as `"auto"`, or a `MatrixAxes`. `route_for` turns that into a
-`Route`, which reshapes the leaf into matrices and back for `muon.py`. The functions at the end
-recognise layouts that the default would misread: Equinox's, torch's, and scanned layers.
+`Route` from the leaf's shape, and `for_layer` corrects it by what `layers.py` knows of the model. A
+route reshapes the leaf into matrices and back for `muon.py`.
 """
 
 import itertools
 import math
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from optx._config.base import Config
-from optx._trees.layout import Layout
-from optx._trees.leaves import Path
-
-Shape: TypeAlias = tuple[int, ...]
+from optx._rules.layers import Reading, Shape
 
 
 def _integers(label: str, value: object) -> tuple[int, ...]:
@@ -71,6 +67,7 @@ class Route(NamedTuple):
     shape: Shape
     name: str | None  # such as "auto"; None if the user gave the axes
     split: tuple[int, ...] = ()  # empty if the outputs are one block
+    is_guess: bool = False  # whether "auto" chose it without knowing all that the axes mean
 
     @property
     def is_muon(self) -> bool:
@@ -118,9 +115,11 @@ def route_for(value: object, shape: Shape) -> Route:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     rank, name, split = len(shape), None, tuple[int, ...]()
-    if value in (None, False, "adamw", "adam") or (value == "auto" and rank != 2):
-        return Route((), (), shape, "auto" if value == "auto" else "adamw")
-    if value in (True, "muon", "auto", "stacked"):
+    if value in (None, False, "adamw", "adam"):
+        return Route((), (), shape, "adamw")
+    if value in ("auto", "2d") and rank != 2:
+        return Route((), (), shape, str(value))
+    if value in (True, "muon", "auto", "2d", "stacked"):
         name = value if isinstance(value, str) else "muon"
         inputs, outputs = tuple(range(1 if value == "stacked" else 0, rank - 1)), (rank - 1,)
     elif isinstance(value, MatrixAxes):
@@ -130,7 +129,8 @@ def route_for(value: object, shape: Shape) -> Route:
         inputs, outputs = (_from_start(x, rank) for x in (value.reduction_axis, value.output_axis))
     else:
         raise ValueError(
-            f"must be 'auto', 'muon', 'stacked', 'adamw' or an optx.MatrixAxes, got {value!r}."
+            "must be 'auto', '2d', 'muon', 'stacked', 'adamw' or an optx.MatrixAxes, "
+            f"got {value!r}."
         )
     named = (*inputs, *outputs)
     if not inputs or len(set(named) & set(range(rank))) != len(named):
@@ -151,28 +151,22 @@ def _from_start(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(axis + rank if axis < 0 else axis for axis in np.ravel(axes).tolist())
 
 
-def with_equinox_routes(routes: dict[int, Route], layout: Layout) -> dict[int, Route]:
-    """`routes`, with the outputs first for the weights of Equinox's layers."""
-    if "equinox" not in sys.modules:
-        return routes
-
-    def corrected(route: Route, path: Path, holder: type) -> Route:
-        layers = {cls.__name__ for cls in holder.__mro__ if cls.__module__.startswith("equinox.nn")}
-        if not layers or not route.is_muon or route.name is None:
-            return route
-        if not path[-1].startswith("weight") or layers & {"Embedding", "LayerNorm", "RMSNorm"}:
-            return route
-        first, rank = int(route.name == "stacked"), len(route.shape)
-        return route._replace(inputs=tuple(range(first + 1, rank)), outputs=(first,))
-
-    return {i: corrected(x, layout.paths[i], layout.holders[i]) for i, x in routes.items()}
-
-
-def is_like_torch(path: str, shapes: Mapping[str, Shape]) -> bool:
-    """Whether a leaf is named `weight`, and its bias says that the outputs come first."""
-    parent, slash, name = path.rpartition("/")
-    bias, shape = shapes.get(parent + slash + name.replace("weight", "bias", 1)), shapes[path]
-    return name.startswith("weight") and bias == shape[:1] != shape[-1:]
+def for_layer(route: Route, reading: Reading) -> Route:
+    """`route`, corrected by what is known about its leaf. Axes that the user gave are kept."""
+    rank = len(route.shape)
+    if route.name == "auto":
+        is_matrix = reading.kind == "dense" or (reading.kind is None and rank - reading.stack == 2)
+        inputs, outputs = reading.axes(rank) if is_matrix else ((), ())
+        is_guess = reading.kind in (None, "loose vector") and not reading.stack
+        return route._replace(inputs=inputs, outputs=outputs, is_guess=is_guess)
+    if route.name is None or not route.is_muon:
+        return route
+    # The other names say whether the leaf is a stack, and the layer only where its outputs are.
+    stack = int(route.name == "stacked")
+    if stack != reading.stack:
+        reading = reading._replace(stack=stack, outputs=1)
+    inputs, outputs = reading.axes(rank)
+    return route._replace(inputs=inputs, outputs=outputs)
 
 
 def scanned_layers(shapes: Mapping[str, Shape]) -> tuple[str, str] | None:

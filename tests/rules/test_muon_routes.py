@@ -65,13 +65,11 @@ def test_so_are_the_other_weights_of_equinox(case):
     assert_close(jax.tree.leaves(first_update(tx, params)), expected, 1e-3, 1e-5)
 
 
-def test_normalizing_the_neurons_of_an_equinox_layer_needs_its_axes():
-    layer = eqx.nn.Linear(8, 8, use_bias=False, key=KEY)
-    with pytest.raises(ValueError, match=r"outputs first.*MatrixAxes\(inputs=1, outputs=0\)"):
-        optx.muon(0.1, normalize_neurons=True).init(layer)
-    tx = routed(optx.MatrixAxes(inputs=1, outputs=0), normalize_neurons=True)
-    lengths = np.linalg.norm(first_update(tx, layer).weight, axis=1)
-    assert_close(lengths, np.full(8, lengths.mean()), 1e-3)
+def test_the_neurons_of_a_fresh_equinox_mlp_are_its_rows():
+    params = eqx.filter(eqx.nn.MLP(4, 6, 8, 1, key=KEY), eqx.is_array)
+    updates = first_update(optx.muon(0.1, normalize_neurons=True), params)
+    for layer, update in zip(params.layers, updates.layers):
+        assert_close(update.weight, normuon([np.float64(layer.weight)], 0, 0), 1e-3, 1e-5)
 
 
 def test_a_weight_like_torchs_gets_an_error_whose_advice_is_right():

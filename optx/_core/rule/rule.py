@@ -116,6 +116,10 @@ class Rule(RuleHooks, Transformation):
     def _per_leaf(self, layout: Layout, leaves: Arrays) -> arguments.PerLeaf:
         return arguments.per_leaf_values(type(self), self.hyperparameters(), layout, leaves)
 
+    def _advice_on_slots(self, found: Mapping[str, tuple[int, ...]], h: Hyper) -> str:
+        """What to do when the state holds slots of these shapes for a leaf that needs others."""
+        return REINITIALISE
+
     @functools.cached_property
     def _effect(self) -> Effect:  # type: ignore[override]
         if self._has_rate:
@@ -387,10 +391,11 @@ class _BoundRule:
             if not plan.fits(i, lambda shape, i=i, found=found: shapes_for(i, shape) == found):  # type: ignore[misc]
                 shape = self.leaves[i].shape
                 hint = "" if plan.has_params else " If it is an integer, pass params to say so."
+                advice = self.rule._advice_on_slots(found, arguments.for_leaf(h, self.per_leaf, i))
                 raise ValueError(
                     f"{self.rule._name} got a gradient of shape {shape} for {plan.layout.show(i)}, "
                     f"but its state holds {found or 'nothing'} there, not "
-                    f"{shapes_for(i, shape) or 'nothing'}.{hint} {REINITIALISE}"
+                    f"{shapes_for(i, shape) or 'nothing'}.{hint} {advice}"
                 )
 
     def _surely_reads_params(self, grads: Arrays) -> bool:
