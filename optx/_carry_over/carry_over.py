@@ -22,7 +22,8 @@ from optx._arrays.slots import SCALE_SUFFIX, encode
 from optx._carry_over.from_torch import from_torch, is_state_dict
 from optx._carry_over.matching import match
 from optx._carry_over.parts import Coded, Part, Source, Value, find_parts, used_paths
-from optx._carry_over.problems import Removal, find_problems
+from optx._carry_over.problems import Note, find_problems
+from optx._carry_over.succession import continue_schedules
 from optx._config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS
 from optx._stored import stored
@@ -64,8 +65,12 @@ def carry_over(
     correction, and take steps several times too large. So give the layer a
     `partition` group of its own, which starts at age 0.
 
+    A rule that replaces another starts with fresh moments, but its schedules go on.
+
     From Optax's state come the moments, step counts, injected hyperparameters, open accumulation
     window and skip counts. It does not say which rule made it, so build the same optimizer.
+    From torch's come the moments and step counts. Its rate and options are compared with the new
+    chain's, as far as `new_state` shows them.
 
     Args:
         old_state: The old state, or a whole checkpoint that holds it. It may be the plain dicts
@@ -80,7 +85,7 @@ def carry_over(
 
     Returns:
         The filled state, and a report whose `kept`, `fresh` and `dropped` list every path. Its
-        `notes` say what was lost.
+        `notes` say what was lost, and what could not be checked.
 
     Examples:
         >>> params = {"w": jnp.zeros(2)}
@@ -104,11 +109,12 @@ def carry_over(
         parts = [_with_codes_joined(part) for part in find_parts(new_state, new_state)]
         parts = list(map(_resizable, parts)) if resize else parts
         if convert:
-            matches, problems, dropped = from_torch(old_state, convert, parts)
+            matches, problems, dropped = from_torch(old_state, convert, parts, new_state)
         else:
             old_parts = [_with_codes_joined(part) for part in find_parts(old_state, new_state)]
             matches, problems = match(old_parts, parts)
             problems += find_problems(old_parts, parts, matches)
+            problems += continue_schedules(old_parts, parts, matches)
             used = used_paths(matches)
             dropped = ["/".join(path) for path in old if path not in used]
         filled: dict[Path, ArrayLike] = {}
@@ -116,7 +122,7 @@ def carry_over(
             if source := matches.get(target.paths[0]):
                 filled |= _converted(source.value, target)
     problems = list(dict.fromkeys(problems))
-    if strict and (faults := [x for x in problems if not isinstance(x, Removal)]):
+    if strict and (faults := [x for x in problems if not isinstance(x, Note)]):
         raise ValueError(
             f"carry_over: {' '.join(faults[:5])} To go on as it is, pass strict=False."
         )

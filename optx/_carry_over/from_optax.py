@@ -9,7 +9,6 @@ each schedule, or none at all.
 """
 
 import collections
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -183,9 +182,8 @@ def _slots(ours: Part, theirs: Part) -> Iterator[tuple[Path, Source]]:
 
 def _may_be(ours: Part, theirs: Part, rules: list[str], fields: Mapping[str, str]) -> bool:
     """Whether `ours` may be one of `rules`. A link that the user has named could be any rule."""
-    name = ours.place.path[-1]
-    # A name that is also on Optax's side is the user's own. A suffix numbers repeated links.
-    rule = None if name in theirs.place.names else re.sub(r"_\d+$", "", name)
+    # A name that is also on Optax's side is the user's own.
+    rule = None if ours.place.path[-1] in theirs.place.names else ours.name
     # A trace at the end of Optax's chain comes after the learning rate, so it holds a velocity.
     # Anywhere else it holds a sum of gradients, as `sgd` does.
     if "velocity" in fields and not theirs.place.ends_chain:

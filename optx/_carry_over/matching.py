@@ -262,8 +262,7 @@ def _injects_rate(part: Part) -> bool:
 
 def _rules_inside(wrapper: Part, parts: list[Part]) -> list[Part]:
     """The rules inside `wrapper` that have a learning rate, or all of them if none has one."""
-    root = wrapper.place.path
-    rules = [p for p in parts if p.kind is RuleState and p.place.path[: len(root)] == root]
+    rules = [part for part in parts if part.kind is RuleState and wrapper.holds(part)]
     return [rule for rule in rules if PIN in rule.arrays] or rules
 
 

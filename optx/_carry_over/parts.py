@@ -11,6 +11,7 @@ ScaleByScheduleState)`. It has two parts: an "adam" at `0`, with the fields `cou
 """
 
 import collections
+import re
 import types
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -123,6 +124,20 @@ class Part:
     @property
     def is_optx_record(self) -> bool:
         return isinstance(self.kind, type)
+
+    @property
+    def name(self) -> str:
+        """The name of its link, without the suffix that numbers repeated links."""
+        return re.sub(r"_\d+$", "", self.place.path[-1]) if self.place.path else ""
+
+    def holds(self, other: "Part") -> bool:
+        """Whether `other` is this part, or is inside it."""
+        return other.place.path[: len(self.place.path)] == self.place.path
+
+    def number(self, key: Path) -> float | None:
+        """The scalar at `key`, or `None` if there is none or it cannot be read."""
+        value = concrete(self.arrays[key].value) if key in self.arrays else None
+        return None if value is None else float(value.max())  # replicas each have a copy
 
     def is_window(self) -> bool:
         """Whether it is one of `accumulate`'s records."""

@@ -1,7 +1,7 @@
 """Explains how the new run will differ from the old one, given what `carry_over` could match.
 
 Each problem is a message for the user, which names the fix. A plain string is an error unless
-`strict=False`. A `Removal` is only ever a note in the report.
+`strict=False`. A `Note` is only ever a note in the report.
 """
 
 import itertools
@@ -27,8 +27,8 @@ from optx._wrappers.inject import InjectState
 from optx._wrappers.plateau import PlateauState
 
 
-class Removal(str):
-    """A problem that comes from removing a link. The user meant that, so it is not an error."""
+class Note(str):
+    """A problem that is no error: the user removed a link, or the states leave room for doubt."""
 
 
 def find_problems(old: list[Part], new: list[Part], matches: Matches) -> Iterator[str]:
@@ -41,8 +41,7 @@ def find_problems(old: list[Part], new: list[Part], matches: Matches) -> Iterato
         yield from _missed(old, new, matches)
     yield from _lost_beside_links(old, used)
     for part in filter(_has_run, old):
-        if part.is_optx_record:
-            yield from _lost_settings(part, used)
+        yield from _lost_settings(part, used)
         # One loss often fails several of these checks, so report only the first problem.
         ours = (_replaced, _lost_leaves, _restarted, _lost_history, _lost_link, _lost_slots)
         losses = ours if part.is_optx_record else (_lost_optax, _lost_array)
@@ -67,8 +66,8 @@ def _has_run(part: Part) -> bool:
 
 def _pinned_rate(part: Part) -> float | None:
     """The rate that `set_learning_rate` pinned, or `None` if there is none or it is traced."""
-    pin = concrete(part.arrays[PIN].value) if PIN in part.arrays else None
-    return None if pin is None or pin.max() < 0 else float(pin.max())
+    pin = part.number(PIN)
+    return None if pin is None or pin < 0 else pin
 
 
 def _others(count: int) -> str:
@@ -145,22 +144,22 @@ def _lost_settings(part: Part, used: set[Path]) -> Iterator[str]:
 
     where = show(part.place.path)
     if is_lost(PIN) and (rate := _pinned_rate(part)) is not None:
-        yield Removal(
+        yield Note(
             f"The rate of {rate:.6g} that was pinned in {where} gives way to the rate in the code. "
             "To go on with it, call optx.set_learning_rate on the new state."
         )
-    if part.kind is PlateauState and is_lost(("scale",)):
+    if part.kind in (PlateauState, "plateau") and is_lost(("scale",)):
         scale = concrete(part.arrays["scale",].value)
         if scale is not None and scale.min() != 1:
-            yield Removal(
+            yield Note(
                 f"{where} had cut the rate by a factor of {scale.min():.6g}, which is now undone. "
                 "Keep that link under its name, or lower the rate in the code."
             )
     if part.is_window() and is_lost(("phase",)) and _is_positive(part.arrays["phase",]):
-        yield Removal(f"The open window of {where} is dropped. Switch when one has just closed.")
+        yield Note(f"The open window of {where} is dropped. Switch when one has just closed.")
 
 
-def _may_be_one_link(part: Part, successor: Part) -> bool:
+def may_be_one_link(part: Part, successor: Part) -> bool:
     """Whether two parts may be the same link, perhaps under a new name.
 
     A state does not say which rule made it, so rules are told apart by their names and slots.
@@ -176,7 +175,7 @@ def _may_be_one_link(part: Part, successor: Part) -> bool:
 def _replaced(part: Part, new: list[Part], matches: Matches, used: set[Path]) -> Iterator[str]:
     """A rule that the user has replaced with unrelated ones, which counts as a removal."""
     successors = [p for p in new if p.kind is RuleState and p.path_of(STEPS) not in matches]
-    has_successor = any(_may_be_one_link(part, successor) for successor in successors)
+    has_successor = any(may_be_one_link(part, successor) for successor in successors)
     if part.kind is RuleState and part.is_outside(used) and not has_successor:
         yield from _lost_link(part, new, matches, used)
 
@@ -204,7 +203,7 @@ def _restarted(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
         return
     for successor in new:
         if (
-            _may_be_one_link(part, successor)
+            may_be_one_link(part, successor)
             and key in successor.arrays
             and successor.path_of(key) not in matches
         ):
@@ -232,7 +231,7 @@ def _lost_link(part: Part, new: list[Part], matches: Matches, used: set[Path]) -
     if not keys and PIN in part.arrays:
         keys = [STEPS]
     if part.kind in (RuleState, EmaState) and keys and part.is_outside(used, keys):
-        yield Removal(
+        yield Note(
             f"Nothing in the new state takes what {show(part.place.path)} held, so the run will "
             "not go on as it was. To keep it, keep that link, with its name and its options."
         )
@@ -276,7 +275,7 @@ def _lost_beside_links(old: list[Part], used: set[Path]) -> Iterator[str]:
         path = part.place.path
         if part.kind is None and path not in used and np.ndim(part.arrays[()].value):
             for chain in (x for x in chains if path[: len(x)] == x and len(path) > len(x) + 1):
-                yield Removal(
+                yield Note(
                     f"Nothing in the new state takes what {show(path[: len(chain) + 1])} held. To "
                     "keep it, keep that link, under the same name."
                 )
@@ -296,4 +295,4 @@ def _lost_optax(part: Part, new: list[Part], matches: Matches, used: set[Path]) 
             f"{show(part.place.path)}, so the run will not go on as it was. Build the same "
             "optimizer, and keep the links that have no counterpart, such as optax.ema."
         )
-        yield Removal(message) if has_moments and not has_successor else message
+        yield Note(message) if has_moments and not has_successor else message

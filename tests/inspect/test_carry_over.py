@@ -128,7 +128,7 @@ def test_removing_a_link_or_a_leaf_is_no_error(new):
 
 
 def test_nor_is_replacing_a_rule_by_another():
-    assert optx.carry_over(trained(ADAM), optx.lion(0.1).init(PARAMS))[1].kept == []
+    assert optx.carry_over(trained(ADAM), optx.lion(0.1).init(PARAMS))[1].kept == ["lion/steps"]
 
 
 def test_the_factors_of_optax_s_adafactor_do_not_change_places():

@@ -75,6 +75,55 @@ def test_a_schedule_goes_on_into_and_out_of_inject_hyperparams():
     assert_close(rate_used(plain, moved(after(injected, 40), plain)), 0.4)
 
 
+SCHEDULED = optx.chain(optx.scale_by_adam(), optx.scale_by_schedule(lambda t: -RAMP(t)))
+SPLIT = optx.partition({"m": optx.lion(RAMP), "a": optx.adamw(RAMP)}, {"w": "m", "b": "a"})
+
+
+@pytest.mark.quick("muon", "some leaves")
+@pytest.mark.parametrize(
+    ("before", "tx"),
+    [
+        (optx.adamw(RAMP), optx.muon(RAMP)),
+        (optx.adamw(RAMP), SPLIT),
+        (optx.adamw(RAMP), optx.inject_hyperparams(optx.lion)(RAMP)),
+        (optx.adamw(RAMP), optx.chain(optax.sgd(RAMP))),
+        (optx.sgd(RAMP), SCHEDULED),
+        (SCHEDULED, optx.lion(RAMP)),
+    ],
+    ids=["muon", "some leaves", "injected", "optax", "to a link", "from a link"],
+)
+def test_a_rule_that_replaces_another_goes_on_with_its_schedule(before, tx):
+    params = random_tree(shapes={"w": (4, 3), "b": (2, 2)})
+    # Moments that a rule which is still there gives up are an error of their own.
+    state = moved(repeat(before, params, params, 40)[1], tx, params, strict=tx is not SPLIT)
+    expected = optx.set_step(tx.init(params), 40)
+    step = jax.jit(lambda state: tx.step(params, params, state)[0]["w"])
+    assert_close(step(state), step(expected))
+    assert (step(state) != params["w"]).any()  # the ramp's first step would move nothing
+
+
+def test_a_rule_that_replaces_two_at_different_steps():
+    params, tx = random_tree(), optx.sgd(RAMP)
+    old = optx.set_step(optx.set_step(SPLIT.init(params), 40), 7, "m")
+    with pytest.raises(ValueError, match=r"different steps.*set_step"):
+        moved(old, tx, params)
+    assert optx.carry_over(old, optx.set_step(tx.init(params), 9))[0]["sgd"].steps == 9
+
+
+def test_a_rule_for_a_new_layer_starts_its_own_schedule():
+    old = optx.set_step(optx.adamw(RAMP).init({"b": ONE}), 40)
+    logs = optx.metrics(moved(old, SPLIT, {"b": ONE, "w": ONE}))
+    assert (logs["a/count"], logs["m/count"]) == (40, 0)
+
+
+def test_a_cut_that_optaxs_plateau_made_is_named():
+    theirs = optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(0.5, 1))
+    old = theirs.init(ONE)
+    for _ in range(2):
+        old = theirs.update(ONE, old, value=1.0)[1]
+    assert "cut the rate by a factor of 0.5" in notes(old, optx.adam(0.1))
+
+
 def test_a_new_window_schedule_starts_at_the_runs_step():
     tx = optx.accumulate(optx.sgd(1.0), optx.linear_schedule(1, 8, 100))
     assert moved(after(optx.sgd(1.0), 40), tx)["accumulate"].steps == 40
