@@ -68,13 +68,13 @@ def exact_scale(x: Array) -> Array:
 
 
 def moving_scale(
-    scale: Array, peak: Array, decay: Array | float, weight: ArrayLike, key: Array
+    scale: Array, peak: Array, decay: ArrayLike, weight: ArrayLike, key: Array
 ) -> Array:
     """A scale for `decay*old + weight*x`, from the `scale` of `old` and the `peak` of `x`.
 
     It is rounded at random. If it were always rounded up, it could never fall at a decay near 1.
     """
-    bound = abs(decay) * scale.astype(jnp.float32) + (_HEADROOM * jnp.abs(weight)) * peak
+    bound = jnp.abs(decay) * scale.astype(jnp.float32) + (_HEADROOM * jnp.abs(weight)) * peak
     bound = lax.stop_gradient(bound).astype(jnp.float32)
     return _as_scale(bound, peak, key)
 

@@ -11,6 +11,7 @@ import functools
 import math
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +19,7 @@ from jax.typing import ArrayLike
 
 from optx._arrays.arithmetic import norm, safe_divide
 from optx._arrays.norm import branchless_norm
-from optx._config.arguments import OneOf
+from optx._config.arguments import OneOf, is_traced
 
 Triple: TypeAlias = tuple[float, float, float]
 Table: TypeAlias = tuple[Triple, ...]
@@ -56,6 +57,11 @@ def check_coefficients(label: str, value: object) -> Triple | Table | str:
     if isinstance(value, str):
         name = OneOf(("standard", "dion", "polar_express"))(label, value)
         return STANDARD if name == "standard" else _DION if name == "dion" else name
+    if any(map(is_traced, jax.tree.leaves(value))):
+        raise TypeError(
+            f"{label} shape the compiled iteration, so they cannot be traced. Pass Python numbers; "
+            "under inject_hyperparams, list them in static_args."
+        )
     table = np.asarray(value, float)
     if table.ndim not in (1, 2) or table.shape[-1] != 3 or not np.isfinite(table).all():
         raise ValueError(f"{label} must be three numbers, or three for each step, got {value!r}.")

@@ -69,7 +69,7 @@ def with_numbers(x, replace, name="", check=None, **fixed):
         return type(x)(**arguments)
     if isinstance(x, dict):
         return {key: again(value, name=name) for key, value in x.items()}
-    if isinstance(x, tuple):
+    if isinstance(x, tuple) and name != "muon.ns_coeffs":  # which shape the program
         return tuple(again(value, name=f"{name}[{i}]") for i, value in enumerate(x))
     is_number = type(x) in (int, float) and not getattr(check, "static", False)
     return replace(Number(name, x, check)) if is_number else x

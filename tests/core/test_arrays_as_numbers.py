@@ -113,3 +113,9 @@ def test_count_is_the_count_as_in_optax():
     tx = optx.chain(optx.clip_by_global_norm(1.0), optx.adam(0.1), optx.ema())
     _, state = train(tx, random_tree(), gradients(3))
     assert [record.count for record in state.values()] == [3, 3, 3]
+
+
+def test_numbers_that_shape_the_program_say_so():
+    for build in (lambda x: optx.muon(0.1, (x, 1, 1)), lambda x: optx.muon(0.1, ns_steps=x)):
+        with pytest.raises(TypeError, match=r"shapes? the compiled.*cannot be traced"):
+            jax.jit(lambda x, build=build: build(x).init(jnp.eye(2)))(3)

@@ -161,9 +161,9 @@ def test_a_negative_length_or_start_is_refused(name):
 def test_phases_of_no_steps_are_skipped():
     steps = np.arange(4)
     for schedule, expected in [
-        (optx.linear_schedule(1.0, 0.1, 0), [0.1] * 4),
-        (optx.linear_schedule(1.0, 0.0, 0, 2), [1, 1, 0, 0]),
-        (optx.polynomial_schedule(1.0, 0.0, 2.5, 0, 2), [1, 1, 0, 0]),
+        (optx.linear_schedule(0.1, 1.0, 0), [1] * 4),
+        (optx.linear_schedule(0.0, 1.0, 0, 2), [0, 0, 1, 1]),
+        (optx.polynomial_schedule(0.0, 1.0, 2.5, 0, 2), [0, 0, 1, 1]),
         (optx.warmup_constant_schedule(0.1, 1.0, 0), [1, 1, 1, 1]),
         (optx.exponential_decay(1.0, 0, 0.5, staircase=True), [1, 1, 1, 1]),
         (optx.exponential_decay(1.0, 5, 0.0), [1, 1, 1, 1]),
