@@ -29,6 +29,11 @@ from optx._core.records import DECLARATIONS
 from optx._stored import stored
 from optx._trees.leaves import Path, flatten_with_paths
 
+_OLD_ROUTES = (
+    " If the run began with Optax's muon, or before optx 0.3, give muon its old routes: "
+    "muon_weight_dimension_numbers='2d'."
+)
+
 
 @stored
 class Report(NamedTuple):
@@ -123,9 +128,9 @@ def carry_over(
                 filled |= _converted(source.value, target)
     problems = list(dict.fromkeys(problems))
     if strict and (faults := [x for x in problems if not isinstance(x, Note)]):
-        raise ValueError(
-            f"carry_over: {' '.join(faults[:5])} To go on as it is, pass strict=False."
-        )
+        text = " ".join(faults[:5])
+        hint = _OLD_ROUTES if "muon" in text else ""
+        raise ValueError(f"carry_over: {text}{hint} To go on as it is, pass strict=False.")
     report = Report(
         kept=["/".join(path) for path in new if path in filled],
         fresh=["/".join(path) for path in new if path not in filled],

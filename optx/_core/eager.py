@@ -19,7 +19,7 @@ import numpy as np
 from optx._arrays.compiled import Arguments, NotCompiled
 from optx._arrays.counters import LAST_COUNT, at_step, counter
 from optx._arrays.sharding import colocate
-from optx._config.arguments import Tree, is_traced, may_be_input
+from optx._config.arguments import Tree, is_traced, is_unchecked, may_be_input
 from optx._config.base import Config, check_in
 from optx._core.checker import Trait
 from optx._core.link import Link
@@ -83,7 +83,7 @@ def schedule_compiled(schedule: Any, count: Any) -> Any:
 
 def _is_weight(x: Any) -> bool:
     is_number = isinstance(x, float) or (is_array(x) and not x.shape and x.dtype.kind != "c")
-    return is_number and 0 <= float(x) < math.inf
+    return is_number and (is_unchecked(x) or 0 <= float(x) < math.inf)
 
 
 def _call_rebuilt(

@@ -171,7 +171,9 @@ class Injected(Transformation):
         with jax.ensure_compile_time_eval():  # so that no tracer is cached
             states = self._schedule_states()
             values = {k: self._own_value(k, 0, states, float, {}) for k in self._injected}
-            return self._build(jax.tree.map(_without_device, values))
+            # As NumPy's, the numbers are checked against their ranges, which JAX's never are.
+            arrays = {k: x for k, x in self._injected.items() if isinstance(x, Array)}
+            return self._build(jax.tree.map(_without_device, values) | arrays)
 
     def _build(self, hyperparams: Mapping[str, Any]) -> Sequential:
         built = self.factory(**{**self.arguments, **hyperparams})

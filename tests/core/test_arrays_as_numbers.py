@@ -56,9 +56,10 @@ def test_negative_momentum_is_optaxs(build, momentum):
     assert_close(ours, theirs, 1e-4, 1e-5)
 
 
-def test_an_array_is_never_checked_so_jit_changes_nothing():
+@pytest.mark.parametrize("adamw", [optx.adamw, optx.inject_hyperparams(optx.adamw)])
+def test_an_array_is_never_checked_so_jit_changes_nothing(adamw):
     def step(decay):
-        tx = optx.adamw(optx.linear_schedule(0.1, 0.0, decay), weight_decay=decay)
+        tx = adamw(optx.linear_schedule(0.1, 0.0, decay), weight_decay=decay)
         return through_update(tx, jnp.zeros(2), jnp.ones(2), tx.init(jnp.ones(2)))[0]
 
     for run in (step, jax.jit(step)):

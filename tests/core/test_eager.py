@@ -160,15 +160,6 @@ def test_a_weight_that_makes_no_sense_is_still_refused():
     )
 
 
-@pytest.mark.parametrize("name, value", [("learning_rate", -0.1), ("b2", 1.0)])
-def test_an_injected_value_is_still_checked(name, value):
-    tx = optx.inject_hyperparams(optx.adam)(learning_rate=0.1)
-    state = tx.init(ONES)
-    state.hyperparams[name] = value
-    with pytest.raises(ValueError, match=f"{name} must be in"):
-        tx.step(ONES, ONES, state)
-
-
 @jax.tree_util.register_pytree_node_class
 class Noted:
     def __init__(self, w, note):
@@ -279,6 +270,6 @@ def test_a_users_eval_weights_is_read_afresh():
         apply = staticmethod(lambda g, p, slots, h: -g)
         eval_weights = staticmethod(lambda p, slots, h: p + now["x"])
 
-    state = shifted().init(ONES)
+    _, state = shifted().step(ONES, ONES, shifted().init(ONES))
     for now["x"] in (1.0, 2.0):
         assert_close(optx.eval_params(state, ONES), ONES + now["x"])

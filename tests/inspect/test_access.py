@@ -72,7 +72,7 @@ def test_each_group_has_a_rate_of_its_own():
         (lambda s: optx.set_learning_rate(s, "1e-3", "w"), "string"),
         (lambda s: optx.eval_params(s, PARAMS, "w"), "keeps no weights"),
         (lambda s: optx.eval_params(PARAMS, s), r"\(state, params\)"),
-        (lambda s: optx.eval_params(flax.serialization.to_state_dict(s), PARAMS), "plain dicts"),
+        (lambda s: optx.set_step(flax.serialization.to_state_dict(s), 1), "plain dicts"),
     ],
 )
 def test_mistakes(call, message):

@@ -65,6 +65,8 @@ def test_so_it_does_through_orbax_and_carry_over(tmp_path):
     carried, report = optx.carry_over(state, fresh)
     assert not report.fresh and not report.dropped
     assert_same_bits(carried, state)
+    with pytest.raises(ValueError, match="muon_weight_dimension_numbers='2d'"):
+        optx.carry_over(state, optx.muon(0.02).init(PARAMS))
 
 
 def test_a_state_that_is_wrong_for_another_reason_gets_the_usual_advice():

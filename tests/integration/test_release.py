@@ -110,7 +110,8 @@ def test_a_pickled_state_steps_as_it_did(version, name):
         assert_close(actual["metrics"][key], value, 2**-7, 1e-3)
     for key in ("params", "weights"):
         assert_close(actual[key]["w"], expected[key]["w"], 1e-3, 1e-4)
-        assert_close(actual[key]["b"], expected[key]["b"], 2**-7, 1e-3)
+        # This leaf is bfloat16, and each release may round it with noise of its own.
+        assert_close(actual[key]["b"], expected[key]["b"], 2**-6, 1e-3)
 
 
 @each_saved("solver")

@@ -127,7 +127,7 @@ def test_mistakes():
         optx.inject_hyperparams(optx.adamw(0.1))
     with pytest.raises(ValueError, match=r"static_args.*'lr'"):
         optx.inject_hyperparams(optx.adamw, "lr")
-    with pytest.raises(ValueError, match=r"b1 must be in \[0, 1\)"):
+    with pytest.raises(ValueError, match=r"b1 must be in \(-1, 1\)"):
         optx.inject_hyperparams(optx.adamw)(0.1, 1.5)
     state = SGD(0.1).init(ZERO)
     state.hyperparams["lr"] = 0.5

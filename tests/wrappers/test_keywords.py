@@ -40,7 +40,9 @@ AROUND = {
     "loss_scale": lambda x: optx.loss_scale(x, 4.0, growth_interval=3),
     "spikes": lambda x: optx.skip_spikes(x, window=4),
     "before": lambda x: optx.chain(optx.clip_by_global_norm(1.0), optx.trace(0.5), x),
-    "after": lambda x: optx.chain(x, optx.reduce_on_plateau(patience=1), optx.ema(0.5, every=6)),
+    "after": lambda x: optx.chain(
+        x, optx.reduce_on_plateau(patience=1, accumulation_size=3), optx.ema(0.5, every=6)
+    ),
     "after-offloaded": lambda x: optx.chain(x, optx.offload(optx.ema(0.5, every=6))),
     "beside": lambda x: optx.partition({"w": x, "b": optx.adam(0.1)}, {"w": "w", "b": "b"}),
     "rounding": lambda x: optx.skip_nonfinite(optx.record_norms(optx.stochastic_rounding(x))),
