@@ -42,16 +42,22 @@ def fresh_keys(weights: Arrays, steps: Arrays, clock: Array | None, stream: int)
     for group in _groups(weights):
         if not (moving := pick(steps, group)):
             continue
-        largest = sorted(group.values(), key=_size, reverse=True)[:_MOST_LEAVES]
-        key = _digest(largest, np.uint32(0) if clock is None else clock, stream)
+        sampled = sorted(group.values(), key=_unsuitability)[:_MOST_LEAVES]
+        key = _digest(sampled, np.uint32(0) if clock is None else clock, stream)
         keys |= pick(leaf_keys(key, group), moving)
-        if sum(map(_size, largest)) < _SAMPLE:  # so few may all stand still while the batch changes
+        if sum(map(_size, sampled)) < _SAMPLE:  # so few may all stand still while the batch changes
             keys |= {i: _with_step(keys[i], step, weights[i]) for i, step in moving.items()}
     return keys
 
 
 def _size(x: Array) -> int:
     return x.size if isinstance(x.size, int) else 0  # `jax.export` may leave it symbolic
+
+
+def _unsuitability(x: Array) -> tuple[bool, int]:
+    """The best leaf is just large enough. The largest is often a table, whose rows seldom move."""
+    excess = _size(x) - _SAMPLE // _MOST_LEAVES
+    return excess < 0, abs(excess)
 
 
 def _groups(weights: Arrays) -> list[Arrays]:
