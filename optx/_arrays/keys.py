@@ -2,14 +2,18 @@
 
 A step is a pure function, so new noise has to come from something that has changed. A counter will
 not do alone: a chain may have none, and a loop may reset its state or never pass it on. With the
-same noise on every step, most weights would stick and the rest would race. So a key also hashes a
-sample of the weights, and changes whenever one of those moves. Replicas hold equal weights, and so
-get equal keys.
+same noise on every step, most weights would stick and the rest would race. So a key also hashes
+the weights, and each element's own step, and changes whenever one of those does. Replicas hold
+equal weights and take equal steps, and so get equal keys.
+
+Beside a counter, a sample of the weights is enough. Hashing them all takes a pass over memory.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +25,7 @@ from optx._arrays.backends.dispatch import leaf_keys
 from optx._arrays.rounding import fold, noise, to_bits
 from optx._arrays.sharding import is_explicit, shard_like, untracked, varying_axes
 from optx._config.arguments import is_traced
-from optx._trees.leaves import Arrays, pick
+from optx._trees.leaves import Arrays, map_leaves, pick
 
 # Of this many weights, some move on nearly every step, even at a thousandth of their spacing.
 _SAMPLE = 2**13
@@ -39,14 +43,18 @@ def fresh_keys(weights: Arrays, steps: Arrays, clock: Array | None, stream: int)
         stream: A number that sets this use of noise apart from the others in a step.
     """
     keys: Arrays = {}
+    key: Any
     for group in _groups(weights):
         if not (moving := pick(steps, group)):
             continue
-        sampled = sorted(group.values(), key=_unsuitability)[:_MOST_LEAVES]
-        key = _digest(sampled, np.uint32(0) if clock is None else clock, stream)
-        keys |= pick(leaf_keys(key, group), moving)
-        if sum(map(_size, sampled)) < _SAMPLE:  # so few may all stand still while the batch changes
-            keys |= {i: _with_step(keys[i], step, weights[i]) for i, step in moving.items()}
+        if clock is None:
+            key, digests = np.uint32(stream), [_digest(x) for x in group.values()]
+        else:
+            sampled = sorted(group.values(), key=_unsuitability)[:_MOST_LEAVES]
+            key = fold(clock, stream)
+            digests = [_digest(x, _SAMPLE // len(sampled)) for x in sampled]
+        own = leaf_keys(functools.reduce(fold, digests, key), group)
+        keys |= map_leaves(_with_step, own, moving, weights)
     return keys
 
 
@@ -71,15 +79,12 @@ def _groups(weights: Arrays) -> list[Arrays]:
     return list(groups.values())
 
 
-@jax.jit(static_argnums=2)
-def _digest(leaves: list[Array], clock: Array, stream: int) -> Array:
-    """A key that changes with the clock, and with any element in the sample of these leaves."""
-    key = fold(clock, stream)
-    for x in leaves:
-        # Both 16-bit formats fit in the high 19 bits of a float32.
-        bits = _bits(_sample(x, _SAMPLE // len(leaves))) >> 13
-        key = fold(key, jnp.sum(noise(bits, bits.shape), dtype=jnp.uint32))
-    return key
+@jax.jit(static_argnums=1)
+def _digest(x: Array, size: int | None = None) -> Array:
+    """A number that changes with any element of `x`, or of a sample of this size."""
+    # Both 16-bit formats fit in the high 19 bits of a float32.
+    bits = _bits(x if size is None else _sample(x, size)) >> 13
+    return jnp.sum(noise(bits, bits.shape), dtype=jnp.uint32)
 
 
 def _sample(x: Array, size: int) -> Array:
@@ -102,7 +107,7 @@ def _sample(x: Array, size: int) -> Array:
 @jax.jit
 def _with_step(key: Array, step: Array, weight: Array) -> Array:
     """A key for each element. It ignores the step's last digits, which vary between compilers."""
-    return key + shard_like((_bits(step) + 2**15) >> 16 << 16, weight)
+    return key + shard_like((_bits(step) + 2**13) >> 14, weight)
 
 
 def _bits(x: Array) -> Array:

@@ -217,3 +217,17 @@ def test_adams_direction_can_be_scaled_by_hand():
     tx = optx.scale_by_adam()
     (params, _), _ = jax.lax.scan(step, (ONES, tx.init(ONES)), length=250)
     assert mean(params) == pytest.approx(0.75, abs=0.003)
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_a_few_rows_train_while_all_else_stands_still(is_by_hand):
+    tx, start = optx.sgd(1e-4), [jnp.ones((500, 64), jnp.bfloat16)] * 5
+
+    def step(params, rows):
+        grads = [jnp.zeros((500, 64))] * 4 + [jnp.zeros((500, 64)).at[1:3].set(rows)]
+        if is_by_hand:
+            return optx.apply_updates(params, [-1e-4 * g for g in grads]), None
+        return tx.step(grads, params, tx.init(params))[0], None
+
+    noise = np.random.default_rng(0).uniform(0, 2, (1000, 2, 64)).astype("f4")
+    assert_close(jax.lax.scan(step, start, noise)[0][4][1:3], np.full((2, 64), 0.9), 0, 0.08)
