@@ -209,7 +209,7 @@ def _trail(loss: _Loss, tx: Transformation, start: jax.Array, steps: int) -> np.
 
     def step(carry: tuple[jax.Array, Tree], _: None) -> tuple[tuple[jax.Array, Tree], jax.Array]:
         value, grad = jax.value_and_grad(loss)(carry[0])
-        point, state = tx.step(grad, *carry, value=value)
+        point, state = tx.step(grad, *carry, value=value, grad=grad, value_fn=loss)
         return (point, state), point
 
     return np.vstack([start, jax.lax.scan(step, (start, tx.init(start)), length=steps)[1]])

@@ -52,6 +52,11 @@ def test_paths_stay_in_view_when_one_diverges(ax):
         optx.plot.paths(sum, optimizers, [1, 2, 3])
 
 
+def test_a_search_has_a_path(ax):
+    optx.plot.paths(lambda p: p[0] ** 2 + 10 * p[1] ** 2, {"lbfgs": optx.lbfgs()}, [2, 1], 9, ax=ax)
+    np.testing.assert_allclose(ax.lines[0].get_xydata()[[0, -1]], [[2, 1], [0, 0]], atol=1e-5)
+
+
 def norms_of_a_run(leaves, steps):
     rng = np.random.default_rng(0)
     return {

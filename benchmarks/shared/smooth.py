@@ -120,7 +120,7 @@ def iterations():
 def fits():
     start, bounds, curves = problems.FIT_START, problems.FIT_BOUNDS, problems.curves(1000)
     tx, gradient = optx.lbfgs(bounds=bounds), jax.jit(jax.value_and_grad(problems.misfit))
-    fit = jax.vmap(lambda y: optx.minimize(problems.misfit, start, tx, y))
+    fit = jax.vmap(lambda y: optx.minimize(problems.misfit, start, tx, y, tolerance=1e-6))
     program, first = compiled(fit, curves)
 
     def loop():

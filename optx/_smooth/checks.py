@@ -1,14 +1,17 @@
 """What a line search cannot work with: other links, narrow dtypes, no loss, or a derivative."""
 
+import contextlib
+from collections.abc import Callable
 from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from optx._arrays.dtypes import is_narrow
 from optx._arrays.sharding import varying_axes
 from optx._config.arguments import Tree
-from optx._core.checker import ALTERS, Effect, Tag, Trait
+from optx._core.checker import ALTERS, Effect, Tag, Trait, leaves_meeting
 from optx._core.link import Link
 from optx._core.plan import Plan
 from optx._trees.layout import Layout
@@ -31,9 +34,13 @@ _REMEDIES: dict[Tag, str] = {
 
 def check_alone(method: Link, plan: Plan) -> None:
     """A search must get the loss's own gradient, and must have the last word on the parameters."""
-    others = [place.link for place in plan.links]
-    others.remove(method)
-    for link in others:
+    own = next(place for place in plan.links if place.link is method)
+    if zeroed := own.leaves.keys() & leaves_meeting(plan.route, {Effect.ZEROES}):
+        raise ValueError(
+            f"set_to_zero cannot hold {plan.layout.show(min(zeroed))} still, since {method._name} "
+            "takes its own gradients as it searches. Use freeze(mask) in its place."
+        )
+    for link in (place.link for place in plan.links if place is not own):
         # These two only choose the leaves or the steps that count.
         is_harmless = link._effect is Effect.ZEROES or isinstance(link, skip_nonfinite)
         if link._tags & ALTERS and not is_harmless:
@@ -57,6 +64,31 @@ def check_dtypes(name: str, layout: Layout, params: Arrays) -> None:
                 f"{name}: {layout.show(i)} is complex. "
                 "Make its real and imaginary parts two leaves."
             )
+
+
+def check_not_integer(loss: Callable[[Tree], Array], layout: Layout, i: int) -> None:
+    """Refuses an integer leaf that the loss has a slope in, which was meant to be fitted."""
+    has_slope = False
+
+    @jax.custom_jvp
+    def watched(value: Array) -> Array:
+        return value
+
+    @watched.defjvp
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        nonlocal has_slope
+        has_slope = True
+        return primals[0], tangents[0]
+
+    as_float = jax.ShapeDtypeStruct(jnp.shape(layout.leaves[i]), jnp.result_type(float))
+    # A size, an index or a key cannot be a float. Any other error will come again in the real call.
+    with contextlib.suppress(Exception):
+        jax.eval_shape(jax.grad(lambda x: watched(loss(layout.replace({i: x})))), as_float)
+    if has_slope:
+        raise TypeError(
+            f"minimize: {layout.show(i)} is an integer, so it would never move. To fit it, make it "
+            "a float: for 1, write 1.0. To fix it, freeze it, or pass it in *args."
+        )
 
 
 def check_value(method: Link, plan: Plan, leaves: Arrays) -> None:

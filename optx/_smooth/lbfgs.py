@@ -12,8 +12,9 @@ from optx._arrays.dtypes import scalar_dtype
 from optx._arrays.sharding import full_like
 from optx._config.arguments import Flag, LearningRate, Tree, Whole
 from optx._smooth.bounded import Compact, Dense, Pairs, bounded_direction
-from optx._smooth.method import Memory, QuasiNewton, Secant, descent
-from optx._smooth.vectors import Box, Vector, bounds_by_leaf, check_bounds, each, row_of
+from optx._smooth.bounds import bounds_by_leaf, check_bounds
+from optx._smooth.method import Memory, QuasiNewton, Secant, descent, secant_scale
+from optx._smooth.vectors import Box, Vector, each, row_of
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves
 
@@ -31,7 +32,8 @@ class lbfgs(QuasiNewton):
         memory_size: How many steps it remembers. Each takes twice the parameters' memory.
         scale_init_precond: Whether to scale the direction by the latest curvature.
         bounds: `(lower, upper)`. Each is a number, an array, or a prefix of the parameters' tree,
-            with infinities for no bound. From outside them, a step only moves to the nearest bound.
+            with infinities for no bound. A list of numbers may stand for an array. From outside
+            them, a step only moves to the nearest bound.
 
     Examples:
         >>> tx = optx.lbfgs(bounds=(0.0, 2.0))
@@ -64,14 +66,28 @@ class lbfgs(QuasiNewton):
 
     def _direction(self, memory: Memory, grad: Vector, room: Box | None) -> Vector:
         pairs = Pairs(memory.pairs["s"], memory.pairs["y"], memory.curvature[:-1], memory.age)
-        scale = jnp.ones((), grad.dtype)
-        if self.scale_init_precond:  # with nothing to go by, a step of length 1
-            scale = jnp.where(pairs.age > 0, memory.curvature[-1], 1 / descent(grad, room).norm())
-            scale = jnp.where(jnp.isfinite(scale), scale, 1)
+        scale, units = jnp.ones((), grad.dtype), None
+        if self.scale_init_precond:
+            scale, units = self._scale(memory, descent(grad, room)), memory.units
         if room is None:
-            return _two_loops(pairs, scale, grad * -1)
+            return _two_loops(pairs, scale, units, grad * -1)
         form = Dense if grad.size <= 2 * self.memory_size else Compact
-        return bounded_direction(form(pairs, 1 / scale), grad, room, scale)
+        if units is None:
+            return bounded_direction(form(pairs, 1 / scale), grad, room, scale)
+        per_unit = each(jnp.reciprocal, units)
+        pairs = pairs._replace(s=_rows_times(pairs.s, per_unit), y=_rows_times(pairs.y, units))
+        room = Box(room.lower * per_unit, room.upper * per_unit)
+        return bounded_direction(form(pairs, 1 / scale), grad * units, room, scale) * units
+
+    def _scale(self, memory: Memory, down: Vector) -> Array:
+        """What fits the latest pair, or with nothing to go by, what gives a step of one unit."""
+        latest = memory.curvature[-1]
+        if memory.units is not None:
+            row = (memory.age - 1) % self.memory_size
+            y = memory.pairs["y"][row] * memory.units
+            latest = secant_scale(y, row_of(memory.curvature, row))
+        scale = jnp.where(memory.age > 0, latest, 1 / memory.in_units(down).norm())
+        return jnp.where(jnp.isfinite(scale), scale, 1)
 
     def _learn(self, memory: Memory, secant: Secant) -> Memory:
         size = self.memory_size
@@ -83,10 +99,14 @@ class lbfgs(QuasiNewton):
         pairs = {k: each(put, memory.pairs[k], x) for k, x in (("s", secant.s), ("y", secant.y))}
         curvature = jnp.where(jnp.arange(size + 1) == row, secant.sy, memory.curvature)
         is_last = secant.is_usable & (jnp.arange(size + 1) == size)
-        return Memory(memory.age, pairs, jnp.where(is_last, secant.sy / secant.yy, curvature))
+        return memory._replace(pairs=pairs, curvature=jnp.where(is_last, secant.scale, curvature))
 
 
-def _two_loops(pairs: Pairs, scale: Array, v: Vector) -> Vector:
+def _rows_times(stack: Vector, v: Vector) -> Vector:
+    return each(lambda rows, x: rows * x[None], stack, v)
+
+
+def _two_loops(pairs: Pairs, scale: Array, units: Vector | None, v: Vector) -> Vector:
     """The inverse Hessian times `v` (Nocedal, 1980)."""
     size, rows = len(pairs.sy), jnp.arange(len(pairs.sy))
     newest, oldest = pairs.age - 1, jnp.maximum(pairs.age - size, 0)
@@ -102,4 +122,5 @@ def _two_loops(pairs: Pairs, scale: Array, v: Vector) -> Vector:
         row = lax.rem(i, jnp.int32(size))
         return r + pairs.s[row] * (row_of(alphas, row) - (pairs.y[row] @ r) / row_of(pairs.sy, row))
 
-    return lax.fori_loop(oldest, pairs.age, forth, q * scale)
+    q = q * scale if units is None else q * units * scale * units
+    return lax.fori_loop(oldest, pairs.age, forth, q)

@@ -4,6 +4,8 @@ A subclass of `QuasiNewton` supplies the direction and the learning. The search 
 itself, through the caller's `value_fn=`, and the link lands the parameters at the point it finds.
 """
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from optx._core.checker import Effect, Trait
 from optx._core.flow import Flow
 from optx._core.link import Node
 from optx._core.plan import Plan, Projection
-from optx._core.records import record
+from optx._core.records import record, records_with_paths
 from optx._core.transformation import Transformation
 from optx._smooth.checks import check_alone, check_dtypes, check_value, not_differentiable
 from optx._smooth.search import Found, search
@@ -48,6 +50,30 @@ class SearchState(NamedTuple):
         names = ("evaluations", "failed", "value")
         return {"count": self.steps} | {name: getattr(self, name) for name in names}
 
+    def after_edit(self) -> "SearchState":
+        """This record for parameters that were set from outside.
+
+        An infinite value tells `optax.value_and_grad_from_state` that the gradient is stale too.
+        The curvature was measured somewhere else, so the next step starts afresh.
+        """
+        return self._replace(
+            age=full_like(self.age, 0),
+            failed=full_like(self.failed, False),
+            value=full_like(self.value, jnp.inf),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class GuidedLoss:
+    """A `value_fn` that also carries what `minimize` has learnt, for which a record has no room."""
+
+    function: Callable[[Tree], Array]
+    units: Arrays | None  # a natural length for each element, if they may differ
+    noise: Array | float  # the largest change in the loss that may be only rounding
+
+    def __call__(self, params: Tree) -> Array:
+        return self.function(params)
+
 
 class Memory(NamedTuple):
     """The part of the state that a method reads and writes."""
@@ -55,6 +81,15 @@ class Memory(NamedTuple):
     age: Array
     pairs: dict[str, Vector]
     curvature: Array
+    units: Vector | None  # the first guess at the inverse Hessian is a multiple of their squares
+
+    def in_units(self, v: Vector) -> Vector:
+        return v if self.units is None else v * self.units
+
+    def downhill(self, grad: Vector) -> Vector:
+        """The steepest step that is one unit long, for when there is nothing else to go by."""
+        grad = self.in_units(grad)
+        return self.in_units(grad * (-1 / grad.norm()))
 
 
 class Secant(NamedTuple):
@@ -63,7 +98,7 @@ class Secant(NamedTuple):
     s: Vector  # the change in the parameters
     y: Vector  # the change in the gradient
     sy: Array
-    yy: Array
+    scale: Array  # `s·y / y·y`, the multiple of the identity that best fits the inverse Hessian
     sbs: Array  # what the method had expected `sy` to be
     is_usable: Array
 
@@ -148,29 +183,45 @@ class QuasiNewton(Transformation):
         self, flow: Flow, state: SearchState, moving: Arrays, box: Box | None
     ) -> tuple[Arrays, SearchState]:
         """Where the `moving` parameters go, and the state with what that step has shown."""
-        given, grad = Vector.of(moving, moving), Vector.of(_gradient(flow), moving)
+        given, whole_grad = Vector.of(moving, moving), Vector.of(_gradient(flow), moving)
         value = not_differentiable(cast(jnp.asarray(flow.extra["value"]), jnp.result_type(float)))
         pairs = {name: Vector.of(stack, moving) for name, stack in state.pairs.items()}
-        memory = Memory(state.age, pairs, state.curvature)
+        loss = flow.extra["value_fn"]
+        units, noise = (loss.units, loss.noise) if isinstance(loss, GuidedLoss) else (None, 0.0)
+        memory = Memory(
+            state.age, pairs, state.curvature, Vector.of(units, moving) if units else None
+        )
+
+        def unfrozen(v: Vector) -> Vector:
+            return Vector.of(flow.plan.unless_frozen(v.at(moving), lambda i: -0.0), moving)
+
+        def usable(grad: Vector, x: Vector) -> Vector:
+            """The gradient, less what is frozen, or is infinite and held back by a bound."""
+            return unfrozen(grad if box is None else grad.where(_is_free(grad, x, box)))
 
         x, room = given, None
         if box is not None:  # from outside, the whole step is the way in
             x = box.clip(given)
-            room = box.seen_from(x)
+            room = Box(*(side.where(_is_free(whole_grad, x, box)) for side in box.seen_from(x)))
             value = jnp.where(each(jnp.not_equal, x, given).sum() == 0, value, jnp.inf)
-        direction = automatically_sharded(self._direction, grad, memory, grad, room)
+        grad = usable(whole_grad, x)
+        # The memory may hold moves of a part that has been frozen since.
+        direction = unfrozen(automatically_sharded(self._direction, grad, memory, grad, room))
         first = jnp.asarray(self._first_trial(state.steps), x.dtype)
         may_search = (value != jnp.inf) & (first > 0)
         direction = each(lambda d: jnp.where(may_search, d, 0), direction)
-        new, found = _along(direction, x, box, _evaluator(flow), value, grad, first)
+        new, found = _along(
+            direction, x, box, _evaluator(flow), usable, (value, whole_grad), first, noise
+        )
 
-        s, y = each(difference, new, x), found.grad - grad
-        sy, yy, has_moved = s @ y, y @ y, found.step > 0
+        s, y = each(difference, new, x), usable(found.grad, new) - grad
+        sy, has_moved = s @ y, found.step > 0
+        scale = secant_scale(y, sy)
         fall = -found.step * (grad @ direction)
         is_usable = (
-            has_moved & (sy > jnp.finfo(x.dtype).eps * fall) & jnp.isfinite(sy / yy + yy / sy)
+            has_moved & (sy > jnp.finfo(x.dtype).eps * fall) & jnp.isfinite(scale + 1 / scale)
         )
-        secant = Secant(s, y, sy, yy, cast(found.step * fall, sy.dtype), is_usable)
+        secant = Secant(s, y, sy, scale, cast(found.step * fall, sy.dtype), is_usable)
         memory = automatically_sharded(self._learn, memory, memory, secant)
         # There is nothing to find where no element can go downhill.
         failed = may_search & ~has_moved & (each(abs, descent(grad, room)).sum() != 0)
@@ -186,6 +237,20 @@ class QuasiNewton(Transformation):
             pairs={k: state.pairs[k] | stack.at(moving) for k, stack in memory.pairs.items()},
             curvature=memory.curvature,
         )
+
+
+def search_in(state: Tree) -> SearchState | None:
+    return next((x for _, x in records_with_paths(state) if isinstance(x, SearchState)), None)
+
+
+def secant_scale(y: Vector, sy: Array) -> Array:
+    """`s·y / y·y`. The latter is in the square of the loss's units, and so might overflow."""
+    return 1 / (y * (1 / sy) @ y)
+
+
+def full_precision() -> contextlib.AbstractContextManager[Any]:
+    """Stops an accelerator from rounding the factors of a product, unless the user has chosen."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def _compiled(function: Callable[[], T]) -> T:
@@ -214,12 +279,17 @@ def descent(grad: Vector, room: Box | None) -> Vector:
     return down if room is None else down.where(each(lambda x: x != 0, room.ahead(down)))
 
 
+def _is_free(grad: Vector, x: Vector, box: Box) -> Vector:
+    """False where an infinite slope presses an element against its bound, as `sqrt` does at 0."""
+    return each(lambda g, x, end: ~jnp.isinf(g) | (x != end), grad, x, box.ahead(grad * -1))
+
+
 def _gradient(flow: Flow) -> Arrays:
     """In another library's chain, only `grad=` is sure to be the loss's own."""
     grads = flow.updates
     if (given := flow.extra.get("grad")) is not None:
         grads = grads | pick(flow.plan.layout.read(given, "gradients in grad="), grads)
-    return map_leaves(cast_like, flow.plan.unless_frozen(grads, lambda i: -0.0), flow.params)
+    return map_leaves(cast_like, grads, flow.params)
 
 
 def _evaluator(flow: Flow) -> Callable[[Vector], tuple[Array, Vector]]:
@@ -232,8 +302,8 @@ def _evaluator(flow: Flow) -> Callable[[Vector], tuple[Array, Vector]]:
         return value_fn(plan.layout.replace(x.at(moving)), **keywords)
 
     def evaluate(x: Vector) -> tuple[Array, Vector]:
-        value, grad = jax.value_and_grad(loss)(x)
-        return value, Vector.of(plan.unless_frozen(grad.at(moving), lambda i: -0.0), moving)
+        with full_precision():
+            return jax.value_and_grad(loss)(x)
 
     return evaluate
 
@@ -243,11 +313,13 @@ def _along(
     x: Vector,
     box: Box | None,
     evaluate: Callable[[Vector], tuple[Array, Vector]],
-    value: Array,
-    grad: Vector,
+    usable: Callable[[Vector, Vector], Vector],
+    start: tuple[Array, Vector],
     first: Array,
+    noise: Array | float,
 ) -> tuple[Vector, Found]:
-    """Searches along `direction` from `x`, and gives the point that it finds."""
+    """Searches along `direction` from `x`, whose loss and gradient are `start`."""
+    value, grad = start
     reach = None if box is None else box.seen_from(x).reach(direction)
 
     def point(step: Array) -> Vector:
@@ -259,10 +331,10 @@ def _along(
         return box.clip(each(lambda x, t, bound: jnp.where(step >= t, bound, x), *ends))
 
     def at(step: Array) -> tuple[Array, Vector, Array]:
-        new_value, new_grad = evaluate(point(step))
+        new_value, new_grad = evaluate(new := point(step))
         # The path bends along the bounds, so one search can bring many elements to theirs.
         onwards = direction if reach is None else direction.where(each(lambda t: step <= t, reach))
-        return not_differentiable(new_value), new_grad, new_grad @ onwards
+        return not_differentiable(new_value), new_grad, usable(new_grad, new) @ onwards
 
     def least_step(x: Array, d: Array) -> Array:
         return jnp.where(d == 0, jnp.inf, jnp.finfo(x.dtype).eps * abs(x / d))
@@ -271,5 +343,5 @@ def _along(
     if reach is not None:
         longest = reach.where(each(lambda d: d != 0, direction)).max()
     limits = each(least_step, x, direction).min(), longest
-    found = search(at, value, grad, grad @ direction, first, limits)
+    found = search(at, value, grad, usable(grad, x) @ direction, first, limits, noise)
     return either(found.step > 0, point(found.step), x), found

@@ -4,6 +4,9 @@ It looks for a step that meets the strong Wolfe conditions: the loss falls enoug
 flattens enough. It lengthens the step until an interval encloses a minimum, and then narrows that
 interval. If no step meets the conditions, it takes the lowest point that it saw.
 
+Near a minimum, rounding hides changes in the loss long before it hides its slope. Where a change is
+too small to trust, the slopes at its two ends stand in for it, as in Hager and Zhang (2005).
+
 The method is that of Moré and Thuente, ACM Transactions on Mathematical Software 20 (1994). It runs
 in a `while_loop`, so every case is computed, and `where` picks the one that applies.
 """
@@ -26,7 +29,7 @@ _MOST_TRIALS = 20
 
 
 class Trial(NamedTuple):
-    """A step length, with the loss and its slope along the direction at that point."""
+    """A step length, with the change in the loss and its slope along the direction there."""
 
     step: Array
     value: Array
@@ -65,6 +68,7 @@ def search(
     slope: Array,
     first: Array,
     limits: tuple[Array, Array],
+    noise: Array | float,
 ) -> Found:
     """Finds how far to go along a direction.
 
@@ -77,22 +81,25 @@ def search(
         first: The step to try first.
         limits: The shortest step that changes the parameters at all, and the step beyond which
             the bounds stop all further change.
+        noise: The largest change in the loss that may be only rounding. No step raises it by more.
     """
     first, slope, resolution, longest = (x.astype(value.dtype) for x in (first, slope, *limits))
     zero = jnp.zeros_like(first)
-    start, wanted = Trial(zero, value, slope), _DECREASE * slope
-    is_unknown = value == jnp.inf
+    start, wanted = Trial(zero, zero, slope), _DECREASE * slope
+    level, is_unknown = value, value == jnp.inf
 
     def advance(s: _Search) -> _Search:
         value, grad, slope = evaluate(s.step)
-        trial = Trial(s.step, value.astype(zero.dtype), slope.astype(zero.dtype))
-        noise = jnp.finfo(value.dtype).eps * abs(start.value)
+        rise, slope = value.astype(zero.dtype) - level, slope.astype(zero.dtype)
+        rise = jnp.where(abs(rise) <= noise, s.step * (start.slope + slope) / 2, rise)
+        trial = Trial(s.step, rise, slope)
         is_finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.slope)
         trial = trial._replace(value=jnp.where(is_finite, trial.value, jnp.inf))
-        is_low = trial.value <= (start.value + wanted * trial.step).astype(value.dtype)
+        is_low = trial.value <= wanted * trial.step
         is_flat = abs(trial.slope) <= -_CURVATURE * start.slope
         is_met = is_unknown | is_low & (is_flat | ((trial.step >= longest) & (trial.slope < 0)))
-        found = either(is_met | (trial.value < s.found.value), (s.step, value, grad), s.found[:3])
+        is_lowest = is_finite & (value.astype(zero.dtype) < s.found.value - noise)
+        found = either(is_met | is_lowest, (s.step, value, grad), s.found[:3])
 
         # Update the interval. Until the search has turned, a trial that is lower than the best,
         # but not low enough, is judged on the tilted loss, as in the paper's first stage.
@@ -119,7 +126,8 @@ def search(
         margin = jnp.where(is_enclosed, jnp.minimum(step - near, far - step), step - far)
         # Give up if there is no room for a new point, or if rounding would hide what it gains.
         is_spent = (margin < resolution) | (margin <= 0)
-        is_spent |= is_enclosed & ((width <= _NARROWEST * far) | (-far * start.slope <= noise))
+        is_hidden = (noise == 0) & (-far * start.slope <= jnp.finfo(value.dtype).eps * abs(level))
+        is_spent |= is_enclosed & ((width <= _NARROWEST * far) | is_hidden)
         count = s.found.evaluations + 1
         widths = either(is_enclosed, (s.widths[1], width), s.widths)
         goes_on = ~is_met & ~is_spent & (count < _MOST_TRIALS)

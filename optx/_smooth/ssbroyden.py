@@ -8,7 +8,7 @@ from jax import Array
 from optx._arrays.dtypes import scalar_dtype
 from optx._config.arguments import Size
 from optx._core.plan import REINITIALISE
-from optx._smooth.method import Memory, QuasiNewton, SearchState, Secant
+from optx._smooth.method import Memory, QuasiNewton, SearchState, Secant, secant_scale
 from optx._smooth.vectors import Box, Vector, contract, either
 from optx._trees.leaves import Arrays
 
@@ -52,15 +52,19 @@ class ssbroyden(QuasiNewton):
 
     def _direction(self, memory: Memory, grad: Vector, room: Box | None) -> Vector:
         newton = grad.like(contract(memory.curvature, _padded(grad, memory), 1)[: grad.size])
-        return either(memory.age > 0, newton, grad * (1 / grad.norm())) * -1
+        return either(memory.age > 0, newton * -1, memory.downhill(grad))
 
     def _learn(self, memory: Memory, secant: Secant) -> Memory:
         s, y = _padded(secant.s, memory), _padded(secant.y, memory)
         sy, is_new = secant.sy, memory.age == 0
-        first = sy / secant.yy  # the multiple of the identity that it starts from
+        first = secant.scale  # the diagonal that it starts from
+        if memory.units is not None:
+            # Padding must not divide by zero below.
+            units = _padded(memory.units, memory, 1)
+            first = units * secant_scale(secant.y * memory.units, sy) * units
         hy = jnp.where(is_new, first * y, contract(memory.curvature, y, 1))
         yhy = jnp.sum(y * hy)
-        sbs = jnp.where(is_new, jnp.sum(s * s) / first, secant.sbs)
+        sbs = jnp.where(is_new, jnp.sum(s / first * s), secant.sbs)
         tau, phi = _scalings(yhy / sy, sbs / sy, secant.s.size)
         w = s / sy - hy / yhy
 
@@ -69,15 +73,15 @@ class ssbroyden(QuasiNewton):
         weights = [-1 / (tau * yhy), phi * yhy / tau, 1 / sy]
         kept = jnp.where(is_usable, jnp.where(is_new, 0, 1 / tau), 1)
         diagonal = jnp.where(is_usable & is_new, first / tau, 0)
-        h = kept * memory.curvature + diagonal * jnp.eye(len(s), dtype=s.dtype)
+        h = kept * memory.curvature + jnp.atleast_2d(diagonal) * jnp.eye(len(s), dtype=s.dtype)
         for weight, v in zip(weights, (hy, w, s)):
             h += jnp.outer(*either(is_usable, (weight * v, v), (0, 0)))
         return memory._replace(curvature=h)
 
 
-def _padded(v: Vector, memory: Memory) -> Array:
+def _padded(v: Vector, memory: Memory, fill: float = 0) -> Array:
     """`init` also made room for leaves that turn out to have no gradient."""
-    return jnp.pad(v.flat(), (0, len(memory.curvature) - v.size))
+    return jnp.pad(v.flat(), (0, len(memory.curvature) - v.size), constant_values=fill)
 
 
 def _scalings(h: Array, b: Array, size: int) -> tuple[Array, Array]:

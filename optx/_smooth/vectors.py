@@ -15,16 +15,16 @@ import numpy as np
 from jax import Array
 
 from optx._arrays.dtypes import cast, scalar_dtype
-from optx._config.arguments import Tree, check_broadcasts, is_traced
-from optx._config.base import unshared
-from optx._trees.layout import Layout
-from optx._trees.leaves import Arrays, is_array
+from optx._arrays.sharding import is_explicit, is_placed_by_compiler
+from optx._trees.leaves import Arrays, pick
+
+_LARGEST_PACKED = 2**12
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Vector:
-    """`*` takes a number, and `@` is the dot product. In a stack, each leaf has one more axis."""
+    """`*` goes element by element, and `@` is the dot product. A stack has one more axis."""
 
     leaves: list[Array]
 
@@ -42,7 +42,9 @@ class Vector:
     def __sub__(self, other: "Vector") -> "Vector":
         return each(operator.sub, self, other)
 
-    def __mul__(self, factor: Array | float) -> "Vector":
+    def __mul__(self, factor: "Vector | Array | float") -> "Vector":
+        if isinstance(factor, Vector):
+            return each(operator.mul, self, factor)
         return each(lambda x: x * cast(factor, x.dtype), self)
 
     def __matmul__(self, other: "Vector") -> Array:
@@ -53,6 +55,9 @@ class Vector:
 
     def sum(self) -> Array:
         return functools.reduce(operator.add, map(jnp.sum, self.leaves))
+
+    def any(self) -> Array:
+        return functools.reduce(operator.or_, map(jnp.any, self.leaves))
 
     def min(self) -> Array:
         return functools.reduce(jnp.minimum, (jnp.min(x, initial=np.inf) for x in self.leaves))
@@ -83,6 +88,28 @@ class Vector:
         """The inverse of `flat`."""
         parts = jnp.split(flat, np.cumsum([x.size for x in self.leaves[:-1]], dtype=int))
         return each(lambda x, part: cast(part, x.dtype).reshape(x.shape), self, Vector(parts))
+
+
+class Packing:
+    """Joins the small leaves of each dtype into one array. Each leaf takes time to compile."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        groups: dict[Any, list[int]] = {}
+        for i, x in arrays.items():
+            is_apart = x.size > _LARGEST_PACKED or is_explicit(x) or is_placed_by_compiler(x)
+            groups.setdefault(i if is_apart else x.dtype.name, []).append(i)
+        self._groups, self._arrays = list(groups.values()), arrays
+
+    def pack(self, arrays: Arrays) -> Vector:
+        parts = (Vector.of(arrays, group) for group in self._groups)
+        return Vector([v.leaves[0] if len(v.leaves) == 1 else v.flat() for v in parts])
+
+    def unpack(self, packed: Vector) -> Arrays:
+        arrays: Arrays = {}
+        for group, x in zip(self._groups, packed.leaves):
+            part = Vector([x]) if len(group) == 1 else Vector.of(self._arrays, group).like(x)
+            arrays |= part.at(group)
+        return pick(arrays, self._arrays)
 
 
 def row_of(stack: Array, row: Array) -> Array:
@@ -121,45 +148,3 @@ class Box(NamedTuple):
         return each(
             lambda d, x: jnp.where(d == 0, jnp.inf, x / d), direction, self.ahead(direction)
         )
-
-
-def check_bounds(label: str, value: Any) -> tuple[Tree, Tree]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{label} must be a pair (lower, upper), got {value!r}.")
-    if isinstance(value, list) and all(isinstance(x, tuple) for x in value):
-        raise TypeError(
-            f"{label} looks like SciPy's list, with a pair for each element. Pass the tuple "
-            "(lower, upper), in which each side is a number, an array or a tree."
-        )
-    if all(isinstance(x, int | float) for x in value):
-        _check_order(label, *value)
-    return unshared(tuple(value))
-
-
-def bounds_by_leaf(bounds: tuple[Tree, Tree], layout: Layout, params: Arrays) -> list[Arrays]:
-    """The lower and the upper bound of each leaf, as arrays that broadcast to it."""
-    lower, upper = (layout.spread(x, f"lbfgs: bounds[{i}]", params) for i, x in enumerate(bounds))
-    for i, param in params.items():
-        label = f"lbfgs: bounds at {layout.show(i)}"
-        pair = [_checked(label, side[i], param) for side in (lower, upper)]
-        _check_order(label, *pair)
-        lower[i], upper[i] = (jnp.asarray(x, param.dtype) for x in pair)
-    return [lower, upper]
-
-
-def _checked(label: str, bound: Any, param: Array) -> Any:
-    if not is_array(bound) and not isinstance(bound, int | float):
-        raise TypeError(f"{label} must be numbers, with an infinity for no bound, got {bound!r}.")
-    try:
-        check_broadcasts(bound, param.shape)
-    except ValueError as error:
-        raise ValueError(f"{label} {error}") from None
-    return bound
-
-
-def _check_order(label: str, lower: Any, upper: Any) -> None:
-    if is_traced(lower) or is_traced(upper):
-        return
-    low, high = jax.device_get((lower, upper))
-    if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
-        raise ValueError(f"{label} cross: no number lies between {lower} and {upper}.")

@@ -1,5 +1,6 @@
 """The searches beside other links and JAX's transformations, and `minimize` with other rules."""
 
+import functools
 import pathlib
 import pickle
 
@@ -14,6 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optx
+from optx._smooth.constraints import within_bounds
 from tests.helpers import assert_close
 from tests.smooth.shared import METHODS, every_method, watched
 
@@ -181,6 +183,7 @@ def test_stopping_is_not_converging(function, tx):
         (lambda: optx.chain(LBFGS, LBFGS), "one after the other"),
         (lambda: optx.chain(optax.clip(1.0), LBFGS), "spoil"),
         (lambda: optx.accumulate(optx.ssbroyden(), 2), "all the data"),
+        (lambda: optx.chain(optx.masked(optx.set_to_zero(), True), LBFGS), "Use freeze"),
         (lambda: optx.lookahead(LBFGS), "spoil"),
         (lambda: optx.skip_spikes(LBFGS), "no step raises"),
         (lambda: optx.lbfgs(bounds=(1, 0)), "cross"),
@@ -243,3 +246,141 @@ def test_pmap_takes_separate_problems_only():
     assert_close(jax.pmap(lambda x: solve(x, jnp.mean))(targets), targets, 0, 1e-9)
     with pytest.raises(ValueError, match="communicates"):
         jax.pmap(lambda x: solve(x, lambda y: jax.lax.pmean(y, "i")), "i")(targets)
+
+
+def test_aux_is_that_of_the_minimum():
+    def with_aux(x):
+        return bowl(x), {"twice": 2 * x}
+
+    result = optx.minimize(with_aux, jnp.zeros(2), optx.sgd(0.5), has_aux=True)
+    assert_close(result.value, (0, {"twice": np.full(2, 2)}))
+    assert repr(result).startswith("Converged")
+    with pytest.raises(TypeError, match="pass has_aux=True"):
+        optx.minimize(with_aux, jnp.zeros(2), LBFGS)
+    with pytest.raises(TypeError, match=r"must return \(loss, aux\)"):
+        optx.minimize(bowl, jnp.zeros(2), LBFGS, has_aux=True)
+
+
+@pytest.mark.parametrize("integer", [1, np.arange(2)])
+def test_an_integer_is_refused_only_if_it_should_be_fitted(integer):
+    def solve(loss, tx=LBFGS):
+        return jax.eval_shape(lambda: optx.minimize(loss, {"a": integer, "b": 0.0}, tx))
+
+    with pytest.raises(TypeError, match=r"a.* is an integer.*write 1\.0"):
+        solve(lambda p: bowl(p["a"] + p["b"]))
+    solve(lambda p: bowl(p["a"] + p["b"]), optx.chain(optx.freeze({"a": True, "b": False}), LBFGS))
+    solve(lambda p: bowl(jnp.arange(3.0)[p["a"]] + p["b"]))
+
+
+@pytest.mark.parametrize(
+    "params, bounds, nearest",
+    [
+        (np.array([-1.0, 9]), ([0, 0], [3, 1.5]), np.array([0, 1.5])),
+        (np.array([-1.0, 9, 9]), ((0, 0, 0), (3, 1, 2)), np.array([0, 1, 2])),
+        ({"w": np.array([-1.0, 9])}, (0, {"w": [3, jnp.array(1.5)]}), {"w": np.array([0, 1.5])}),
+        ([-1.0, 9.0], ([0, 1], [2, 5]), [0, 5]),
+        ((-1.0, 9.0), ((0, 1), (2, 5)), (0, 5)),
+    ],
+)
+def test_bounds_as_curve_fit_reads_them(params, bounds, nearest):
+    tx = optx.lbfgs(bounds=bounds)
+    assert_close(within_bounds(tx, params, tx.init(params)), nearest)
+
+
+@pytest.mark.parametrize("params", [[0.0, 0.0], np.zeros(2)])
+@pytest.mark.parametrize(
+    "bounds", [((0, 1), (2, 5)), [[0, 1], [2, 5]], ((0, None), (2, 5)), ((0, 1),) * 3]
+)
+def test_scipys_pairs_are_refused(params, bounds):
+    with pytest.raises(TypeError, match="SciPy"):
+        optx.lbfgs(bounds=bounds).init(params)
+
+
+@pytest.mark.quick("0.0")
+@pytest.mark.parametrize("first", [0.0, 0.5])
+def test_an_infinite_slope_at_a_bound_stops_no_other_element(first):
+    tx, start = optx.lbfgs(bounds=(0, 9)), jnp.array([first, 3, 4])
+    result = optx.minimize(lambda x: jnp.sqrt(x[0]) + bowl(x[1:] ** 2), start, tx)
+    assert result.converged
+    assert_close(result.params, np.array([0, 1, 1]), 0, 1e-9)
+
+
+def test_products_are_in_full_precision_unless_the_user_chooses():
+    def precisions():
+        solve = jax.jit(lambda a: optx.minimize(lambda x: bowl(a @ x), jnp.zeros(2), LBFGS).params)
+        lines = solve.lower(jnp.eye(2)).as_text().splitlines()
+        return {"HIGHEST" in line for line in lines if "dot_general" in line}
+
+    assert precisions() == {True}
+    with jax.default_matmul_precision("bfloat16"):
+        assert precisions() == {False}
+
+
+def coupled(x):
+    return jnp.sum(10 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def optaxs_step(tx, x, state):
+    value, grad = optax.value_and_grad_from_state(coupled)(x, state=state)
+    updates, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=coupled)
+    return optax.apply_updates(x, updates), state
+
+
+@pytest.mark.quick("lbfgs")
+@every_method
+def test_a_mask_may_change_in_mid_run(tx):
+    @jax.jit
+    def step(x, state, mask):
+        return optaxs_step(optx.chain(optx.freeze(mask), tx), x, state)
+
+    x = jnp.full(4, -0.5, float)
+    state = optx.chain(optx.freeze(False), tx).init(x)
+    for mask in np.repeat([[0, 0, 0, 0], [1, 0, 1, 0], [0, 1, 0, 0], [0] * 4], [5, 30, 5, 80], 0):
+        old, (x, state) = x, step(x, state, mask == 1)
+        assert coupled(x) <= coupled(old) + 1e-14 and np.all((x == old) | (mask == 0))
+        assert_close(optx.metrics(state)[f"{type(tx).__name__}/value"], coupled(x), 1e-9, 1e-14)
+    assert_close(x, np.ones(4), 0, 1e-6)
+
+
+def test_a_record_forgets_what_an_edit_makes_stale():
+    step, start = jax.jit(functools.partial(optaxs_step, LBFGS)), jnp.zeros(4)
+    _, state = step(*step(start, fresh := LBFGS.init(start)))
+    edited = {"lbfgs": jax.jit(lambda record: record.after_edit())(state["lbfgs"])}
+    assert jax.tree.map(jax.typeof, edited) == jax.tree.map(jax.typeof, state)
+    assert_close(step(start - 1, edited)[0], step(start - 1, fresh)[0], 0, 0)
+
+
+@pytest.mark.full  # `test_bounds_as_curve_fit_reads_them` covers the clip
+def test_injected_bounds_hold_from_the_next_step():
+    tx = optx.inject_hyperparams(lambda top: optx.lbfgs(bounds=(-9, top)))(0.25)
+    step, x = jax.jit(optx.make_step(bowl, tx)), jnp.zeros(2)
+    x, state, _ = step(x, tx.init(x))
+    state.hyperparams["top"] = jnp.array(0.75, float)
+    x, state, _ = step(x, state)
+    assert x.tolist() == [0.75, 0.75] and step(x, state)[2] == bowl(x)
+
+
+@pytest.mark.full  # `test_a_problem_on_each_device` is its quick form
+@pytest.mark.parametrize("tx", [LBFGS, optx.sgd(0.25)], ids=["lbfgs", "sgd"])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_loss_may_close_over_each_devices_data(tx, is_shared):
+    def solve(target):
+        mean = functools.partial(jax.lax.pmean, axis_name="x") if is_shared else lambda x: x
+        result = optx.minimize(lambda x: mean(bowl(x - target + 1)), jnp.zeros(1), tx)
+        return jnp.where(result.converged, result.params, target * jnp.nan)
+
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    solve = jax.shard_map(solve, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    expected = np.full(4, 1.5) if is_shared else np.arange(4)
+    assert_close(jax.jit(solve)(jnp.arange(4.0)), expected, 0, 1e-6)
+
+
+@pytest.mark.full  # `test_random_bounded_least_squares` has traced bounds too
+def test_numbers_may_be_arrays_or_tracers():
+    def solve(rate, low, high, steps, tolerance):
+        tx = optx.lbfgs(rate, bounds=(low, high))
+        return optx.minimize(coupled, jnp.zeros(4), tx, max_steps=steps, tolerance=tolerance).params
+
+    numbers = 0.5, -0.1, 0.8, 7, 1e-9
+    for other in (jax.jit(solve)(*numbers), solve(*map(jnp.array, numbers))):
+        assert_close(other, solve(*numbers), 1e-12, 0)
