@@ -61,6 +61,7 @@ class _Rounds(NamedTuple):
     """What it carries from round to round."""
 
     run: _Run
+    is_first: Array
     seems_minimum: Array
     is_minimum: Array  # it seems so, and another round would gain nothing
     goes_on: Array
@@ -148,21 +149,26 @@ class Problem:
 
         def advance(old: _Rounds) -> _Rounds:
             run = self._round(old.run, typical, old.goes_on)
-            has_time, has_settled = run.steps < self._max_steps, self._has_settled(run)
             # The steps may run out while a search only polishes a minimum that it has found.
-            is_wanted = old.goes_on & _is_finite(run) & (has_settled | old.seems_minimum)
-            verdict = self._examine(run, typical, is_wanted)
+            is_due = old.goes_on & _is_finite(run) & (self._has_settled(run) | old.seems_minimum)
+            is_new = old.is_first | each(jnp.not_equal, run.x, old.run.x).any()
+            verdict = self._examine(run, typical, is_due & is_new)
+            seems_minimum = jnp.where(is_new, verdict.is_minimum, old.seems_minimum)
             if self._searches:
                 has_gained = old.run.value - run.value > VISIBLE * verdict.noise
-                goes_on = has_gained & (run.size > 0)
+                wants_more = has_gained & (run.size > 0)
             else:
-                goes_on = ~verdict.is_minimum
-            is_minimum, goes_on = verdict.is_minimum & ~goes_on, goes_on & is_wanted & has_time
-            return _Rounds(self._next_round(run, verdict), verdict.is_minimum, is_minimum, goes_on)
+                wants_more = ~seems_minimum
+            return _Rounds(
+                run=self._next_round(run, verdict),
+                is_first=no,
+                seems_minimum=seems_minimum,
+                is_minimum=seems_minimum & ~wants_more,
+                goes_on=wants_more & is_due & (run.steps < self._max_steps),
+            )
 
         no = vary_like(jnp.array(False), [first.value])
-        start = _Rounds(first, no, no, ~no)
-        end = lax.while_loop(lambda rounds: rounds.goes_on, advance, start)
+        end = lax.while_loop(lambda x: x.goes_on, advance, _Rounds(first, ~no, no, no, ~no))
         return end.run, end.is_minimum
 
     def _round(self, run: _Run, typical: Vector, is_wanted: Array) -> _Run:
