@@ -46,8 +46,10 @@ def projected_gradient(tx: Transformation, layout: Layout, grads: Arrays, state:
         return grads
 
     def projected(grad: Array, x: Array, free: Array, allowed: Array) -> Array:
+        # A projection onto a curved set leaves rounding, which is no slope.
+        rest = jnp.where(abs(x - allowed) <= 2 * jnp.finfo(x.dtype).eps * abs(x), 0, x - allowed)
         # `x - free` would round a small gradient to zero.
-        return jnp.where((allowed == free) | ~jnp.isfinite(grad), grad, x - allowed)
+        return jnp.where((allowed == free) | ~jnp.isfinite(grad), grad, rest)
 
     free = map_leaves(jnp.subtract, x, grads)
     return map_leaves(projected, grads, x, free, flow.projected(free, plan.projections))

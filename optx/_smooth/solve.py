@@ -31,7 +31,7 @@ from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves, pick
 
 _PATIENCE = 10  # steps in a row that lower neither the loss nor its gradient
-_CRAWL = 32  # see `_off_the_walls`
+_CRAWL = 128  # see `_off_the_walls`
 _SLACK = 4  # a search distrusts changes in the loss of up to this many times the measured rounding
 
 

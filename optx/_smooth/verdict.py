@@ -114,14 +114,15 @@ def examine(
         # Among many elements some are always late, since the others' moves change their slopes.
         growth = jnp.where(2 * turned.sum() > is_trying.sum(), 2, _GROWTH)
         grows = each(lambda a, b: a & b & ~is_last, is_open, is_trying)
-        is_level = (bend == 0) & (linear == 0)
+        is_held = ~each(lambda move, least: abs(move) > _FIRST * least, move, least).any()
+        is_zero = (bend == 0) & (linear == 0) & (at.value == 0)  # as where a hinge is met
         return _Probing(
             distance=p.distance + p.distance.where(grows) * (growth - 1),
             is_open=is_open,
             change=p.change + each(abs, change).where(turned),
             noise=jnp.where(is_near, jnp.maximum(p.noise, error), p.noise),
             lowest=jnp.where(is_finite, jnp.minimum(p.lowest, new.value), p.lowest),
-            is_bowl=~(bend <= _STEEPER * linear) | is_level & ((at.value == 0) | ~move.any()),
+            is_bowl=~(bend <= _STEEPER * linear) | is_held | is_zero,
             evaluations=p.evaluations + cast(move.any(), jnp.int32),
             goes_on=~is_last,
         )

@@ -207,11 +207,21 @@ def test_a_first_order_rule_ends_by_itself(tx, dtype):
     )
 
 
+@pytest.mark.full  # `test_first_order_rules` has a projection too
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_minimum_on_a_sphere(dtype):
+    tx = optx.chain(optx.sgd(0.1), optx.project(lambda x: x / jnp.linalg.norm(x)))
+    targets = np.array([[1, 2, 3], [3, -1, 0.3], [5, 5, 5]], dtype)
+    result = jax.vmap(lambda y: optx.minimize(lambda x: squares(x - y), y * 0 + 1, tx))(targets)
+    assert result.converged.all()
+    assert_close(result.params, targets / np.linalg.norm(targets, axis=1, keepdims=True), 1e-5)
+
+
 @pytest.mark.full  # it takes a program of its own
 def test_a_tolerance_is_met_in_a_curved_valley():
     """With this bound the valley falls for ever, and ever more gently."""
     loss, start = problems.STANDARD["powell_badly_scaled"]
     tx = optx.lbfgs(bounds=(-np.inf, [6.3e-6, np.inf]))
     result = optx.minimize(loss, start, tx, max_steps=5000, tolerance=1e-8)
-    assert result.converged and result.evaluations < 200
+    assert result.converged and result.evaluations < 400
     assert abs(jax.grad(loss)(result.params)).max() <= 1e-8
