@@ -68,7 +68,7 @@ def _with_arrays(node: Tree, layout: Layout, path: Path = ()) -> Tree:
         return node
     children = flatten_with_paths(node, lambda x: x is not node)
     new = [_with_arrays(x, layout, (*path, *key)) for key, x in children]
-    return jax.tree.structure(node, lambda x: x is not node).unflatten(new)
+    return jax.tree.unflatten(jax.tree.structure(node, lambda x: x is not node), new)
 
 
 def _checked(label: str, bound: Any, param: Array) -> Any:

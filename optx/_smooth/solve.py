@@ -8,7 +8,7 @@ after a round that gains nothing. Any other optimizer goes on until it is at a m
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,8 @@ class Problem:
         else:
             run = self._round(run, typical, jnp.array(True))
             converged = jnp.isfinite(run.value) & (run.size <= self._tolerance)
-        value, count = run.value, run.evaluations
+        value: Any = run.value
+        count = run.evaluations
         if has_aux:
             with self._precision():
                 value, count = (run.value, self._loss(self._params(run.x))[1]), count + 1
@@ -211,7 +212,7 @@ class Problem:
     # Steps
 
     def _moved(self, run: _Run, is_running: Array) -> tuple[Vector, Tree]:
-        units = run.units and self._unpack(rounded(run.units))
+        units = None if run.units is None else self._unpack(rounded(run.units))
         loss = GuidedLoss(self._value, units, run.noise) if self._searches else self._value
         # Under `vmap`, a problem that is done still comes here. With no loss, it does not search.
         extra = {"value": jnp.where(is_running, run.value, jnp.nan), "value_fn": loss}
@@ -324,7 +325,7 @@ class Problem:
         return self._pack(map_leaves(lambda x: cast(on_device(x), x.dtype), leaves))
 
 
-def _with_search(state: Tree, **fields: Array) -> Tree:
+def _with_search(state: Tree, **fields: Any) -> Tree:
     return rewritten(state, lambda _, x: x._replace(**fields) if isinstance(x, SearchState) else x)
 
 
