@@ -4,6 +4,7 @@ This module decides what is differentiated, how replicas share a batch, and what
 told. `_compile/training` then weaves the traced optimizer step into the traced backward pass.
 """
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Collection
@@ -26,7 +27,8 @@ from optx._core.plan import Plan
 from optx._core.rows import Rows, checked_indices
 from optx._core.transformation import Transformation
 from optx._inspect.access import scale_loss
-from optx._smooth.minimize import within_bounds
+from optx._smooth.constraints import within_bounds
+from optx._smooth.method import QuasiNewton, full_precision
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, is_trainable, without
 
@@ -74,7 +76,9 @@ def make_step(
         link._check_order(_ORDER, state, params=params)
         own, extra = _split_keywords(keywords, loss, 1 + len(args), link._chain.keywords)
         call = _TrainingStep(lambda params: loss(params, *args, **own), link, has_aux, axis_name)
-        return call.step(within_bounds(link, params, state), state, extra)
+        # A search compares the loss here with those that it evaluates, so all must be as precise.
+        with full_precision() if link._chain.find(QuasiNewton) else contextlib.nullcontext():
+            return call.step(within_bounds(link, params, state), state, extra)
 
     return step
 

@@ -15,7 +15,6 @@ from optx._core.edge import is_equinox_setting
 from optx._core.transformation import Transformation
 from optx._smooth.checks import check_dtypes, check_not_integer
 from optx._smooth.constraints import differentiated
-from optx._smooth.constraints import within_bounds as within_bounds
 from optx._smooth.result import Minimum
 from optx._smooth.solve import Problem
 from optx._trees.layout import Layout

@@ -63,6 +63,8 @@ CALLS = [(version, name) for version in RELEASES for name in SIGNATURES[version]
 def test_a_released_call_means_the_same(version, name):
     # `update` has a placeholder as the default of arguments that it also takes under Optax's names.
     old = [[*p[:2], None if p[2] == "<required>" else p[2]] for p in SIGNATURES[version][name]]
+    if name == "minimize":  # the changelog has the upgrade step for this default
+        old = [[key, kind, "None" if key == "tolerance" else x] for key, kind, x in old]
     new = release.signatures([name], RELEASES[version].METHODS)[name]
     # A parameter that was required may have gained a default.
     required = {parameter[0] for parameter in old if parameter[2] is None}
