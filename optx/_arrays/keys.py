@@ -3,8 +3,8 @@
 A step is a pure function, so new noise has to come from something that has changed. A counter will
 not do alone: a chain may have none, and a loop may reset its state or never pass it on. With the
 same noise on every step, most weights would stick and the rest would race. So a key also hashes
-the weights, and each element's own step, and changes whenever one of those does. Replicas hold
-equal weights and take equal steps, and so get equal keys.
+the weights, and changes whenever one of those moves. `round_to` then stirs in each element's own
+step. Replicas hold equal weights and take equal steps, and so get equal noise.
 
 Beside a counter, a sample of the weights is enough. Hashing them all takes a pass over memory.
 """
@@ -12,7 +12,7 @@ Beside a counter, a sample of the weights is enough. Hashing them all takes a pa
 import collections
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
@@ -22,30 +22,33 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx._arrays.backends.dispatch import leaf_keys
-from optx._arrays.rounding import fold, noise, to_bits
-from optx._arrays.sharding import is_explicit, shard_like, untracked, varying_axes
+from optx._arrays.dtypes import is_narrow
+from optx._arrays.rounding import fold, noise
+from optx._arrays.sharding import is_explicit, untracked, varying_axes
 from optx._config.arguments import is_traced
-from optx._trees.leaves import Arrays, map_leaves, pick
+from optx._trees.leaves import Arrays, pick
 
-# Of this many weights, some move on nearly every step, even at a thousandth of their spacing.
-_SAMPLE = 2**13
-_MOST_LEAVES = 4  # that the sample is drawn from, since each costs a kernel
+# Of this many weights, some move on nearly every step, even at 1/500 of their spacing.
+_SAMPLE = 2**12
+_MOST_LEAVES = 2  # that the sample is drawn from, since each costs some kernels
 _FEWEST_ROWS = 4
 
 
-def fresh_keys(weights: Arrays, steps: Arrays, clock: Array | None, stream: int) -> Arrays:
-    """A key for each of the `weights` that has one of the `steps`.
+def fresh_keys(
+    weights: Arrays, moving: Collection[int], clock: Array | None, stream: int
+) -> Arrays:
+    """A key for each of the `weights` that is `moving`.
 
     Args:
         weights: The values before the step.
-        steps: How far each is to move.
+        moving: The leaves that are to be rounded now.
         clock: A count of steps, if there is one.
         stream: A number that sets this use of noise apart from the others in a step.
     """
     keys: Arrays = {}
     key: Any
     for group in _groups(weights):
-        if not (moving := pick(steps, group)):
+        if group.keys().isdisjoint(moving):
             continue
         if clock is None:
             key, digests = np.uint32(stream), [_digest(x) for x in group.values()]
@@ -53,8 +56,7 @@ def fresh_keys(weights: Arrays, steps: Arrays, clock: Array | None, stream: int)
             sampled = sorted(group.values(), key=_unsuitability)[:_MOST_LEAVES]
             key = fold(clock, stream)
             digests = [_digest(x, _SAMPLE // len(sampled)) for x in sampled]
-        own = leaf_keys(functools.reduce(fold, digests, key), group)
-        keys |= map_leaves(_with_step, own, moving, weights)
+        keys |= pick(leaf_keys(functools.reduce(fold, digests, key), group), moving)
     return keys
 
 
@@ -82,8 +84,10 @@ def _groups(weights: Arrays) -> list[Arrays]:
 @jax.jit(static_argnums=1)
 def _digest(x: Array, size: int | None = None) -> Array:
     """A number that changes with any element of `x`, or of a sample of this size."""
-    # Both 16-bit formats fit in the high 19 bits of a float32.
-    bits = _bits(x if size is None else _sample(x, size)) >> 13
+    # Integers, since XLA on a CPU would widen a whole 16-bit float array to gather from it.
+    x = lax.stop_gradient(x if is_narrow(x) else x.astype(jnp.bfloat16))
+    bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    bits = (bits if size is None else _sample(bits, size)).astype(jnp.uint32)
     return jnp.sum(noise(bits, bits.shape), dtype=jnp.uint32)
 
 
@@ -102,13 +106,3 @@ def _sample(x: Array, size: int) -> Array:
     where = np.unravel_index(np.linspace(0, rows - 1, count).astype(np.int64), grid)
     everywhere = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
     return x.at[where].get(out_sharding=everywhere if is_explicit(x) else None)
-
-
-@jax.jit
-def _with_step(key: Array, step: Array, weight: Array) -> Array:
-    """A key for each element. It ignores the step's last digits, which vary between compilers."""
-    return key + shard_like((_bits(step) + 2**13) >> 14, weight)
-
-
-def _bits(x: Array) -> Array:
-    return to_bits(lax.stop_gradient(x).astype(jnp.float32))

@@ -82,14 +82,20 @@ def drop_bits(x: Array, keep: int, bits: Array) -> Array:
     return jnp.where(jnp.isfinite(x), from_bits((to_bits(x) + (bits & dropped)) & ~dropped), x)
 
 
-def round_to(x: Array, dtype: DTypeLike, key: Array | None = None) -> Array:
+def round_to(
+    x: Array, dtype: DTypeLike, key: Array | None = None, step: Array | None = None
+) -> Array:
     """Rounds `x` to a value that `dtype` can hold, and returns it as float32.
 
     It rounds at random if given a key, and otherwise to the nearest. A cast there and back would
-    not do, since the compiler may remove the pair.
+    not do, since the compiler may remove the pair. The noise also changes with the `step` that led
+    to `x`, so that it is fresh for a new batch even if the key is not.
     """
     x, info = x.astype(jnp.float32), jnp.finfo(dtype)
     bits = None if key is None else noise(key, x.shape)
+    if bits is not None and step is not None:
+        # The step's last digits are rounded off, since they vary between compilers.
+        bits += ((to_bits(lax.stop_gradient(step).astype(jnp.float32)) + 2**13) >> 14) * GOLDEN
     if bits is None:
         rounded = lax.reduce_precision(x, 8, info.nmant)
     else:

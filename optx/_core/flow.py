@@ -209,7 +209,11 @@ class Flow(NamedTuple):
             keys: For the leaves that are rounded at random, from `rounding_keys`.
             where: For some leaves, a mask of the elements that move. The rest keep their result.
         """
-        if rounded := map_leaves(_rounded, targets, self.params, keys or {}):
+        rounded = {
+            i: rounded_for(targets[i], self.params[i], key, self.updates.get(i))
+            for i, key in pick(keys or {}, targets).items()
+        }
+        if rounded:
             targets = self.projected(targets | rounded, projections)
         results = map_leaves(self.exit.reaching, self.params, targets)
         if projections and not self.exit.is_exact:
@@ -238,10 +242,10 @@ class Flow(NamedTuple):
                 targets = targets | self.plan.unless_frozen(allowed, own.__getitem__)
         return targets
 
-    def rounding_keys(self, updates: Arrays) -> Arrays:
+    def rounding_keys(self, leaves: Collection[int]) -> Arrays:
         """This step's key for each of these leaves that is rounded at random."""
         weights = pick(self.plan.params, self.plan.rounded)
-        return fresh_keys(weights, updates, self.clock, _NOISE_STREAM)
+        return fresh_keys(weights, leaves, self.clock, _NOISE_STREAM)
 
     def _result_so_far(self, i: int) -> Array:
         return self.landed[i] if i in self.landed else self.exit.nothing(self.params[i])
@@ -275,8 +279,9 @@ def _at_random(param: Array, update: Array, key: Array) -> tuple[Array, Array]:
 
     It leaves alone an element that does not move, and one that is about to overflow.
     """
-    moves = shard_like(abs(widen(update)) > 0, param)
-    return moves & _is_in_range(param, update), round_to(add(param, update), param.dtype, key)
+    step = shard_like(widen(update), param)
+    applies = (abs(step) > 0) & _is_in_range(param, update)
+    return applies, round_to(add(param, update), param.dtype, key, step)
 
 
 @jax.jit
@@ -321,8 +326,12 @@ def _unless_equal(new: Array, old: Array) -> Array:
 
 
 @jax.jit
-def _rounded(target: Array, param: Array, key: Array) -> Array:
-    return cast_like(round_to(target, param.dtype, key), param)
+def rounded_for(
+    target: Array, param: Array, key: Array | None = None, step: Array | None = None
+) -> Array:
+    """`target` as a value that `param` can hold. With a key, it is rounded at random."""
+    step = None if step is None else shard_like(step, target)
+    return cast_like(round_to(target, param.dtype, key, step), param)
 
 
 @jax.jit

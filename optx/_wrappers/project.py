@@ -63,7 +63,7 @@ class project(Transformation):
             targets = flow.projected(moved, [own])
             # A guard promises that no step takes a parameter out of range.
             where = None if flow.step_ok is None else map_leaves(_fits, targets, flow.params)
-            keys = flow.rounding_keys(flow.moves())
+            keys = flow.rounding_keys(moved)
             return flow.with_results(flow.results_at(targets, [*earlier, own], keys, where)), state
 
         def check(state: None) -> None:

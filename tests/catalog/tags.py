@@ -38,6 +38,8 @@ TAGGED = {
     "freezes_b": {"freeze", "partition"},
     # A rule with no learning rate, chained with the `scale` that `step` needs after it.
     "given_a_rate": {"scale_by_adam"},
+    # `jax.grad` through its step is an error.
+    "has_no_derivative": {"int8-state", "soap"},
     # An argument is a Python callable, which a configuration file cannot hold.
     "holds_code": {"inject_hyperparams", "project"},
     # `state_dtype` is set, so the state is rounded at random to fewer than 32 bits.

@@ -144,6 +144,7 @@ def test_leaves_that_do_not_train_come_back_untouched(tx):
 
 
 @pytest.mark.quick("adamw", "muon", "skip_nonfinite")
+@pytest.mark.catalog(skip="has_no_derivative")
 def test_vmap_and_grad_over_a_hyperparameter(make, tx, tags, expected):
     def outcome(x, scale):
         grads = jax.tree.map(lambda g: scale * g, stack(gradients(STEPS)))

@@ -28,6 +28,7 @@ SINGULAR = {
     ("prodigy", "prodigy.betas[1]=0"),  # the same
     ("ema", "ema.decay=1"),  # with debias, 0/0
     ("schedule_free_adamw", "schedule_free_adamw.learning_rate=0"),  # the weights are 0/0
+    ("scheduled-window", "linear_schedule.end_value=3"),  # a window's length jumps here
     ("project", "sgd.learning_rate=0"),  # the parameters stay on the edge of the set
 }
 # For these entries, the arguments whose derivative is an error, or None for all.

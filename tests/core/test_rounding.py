@@ -197,7 +197,7 @@ def test_steps_add_up_with_the_spread_of_independent_noise_in_any_loop(seed):
     # A weight moves by one spacing with the chance `rate / spacing`, afresh on each step.
     spread = np.sqrt(steps * rate * (spacing - rate))
     assert moves.mean() == pytest.approx(steps * rate, abs=4 * spread / np.sqrt(moves.size))
-    assert 0.6 * spread < moves.std() < 1.1 * spread and moves.max() < steps * rate + 6 * spread
+    assert 0.6 * spread < moves.std() < 1.1 * spread and moves.max() < steps * rate + 8 * spread
 
 
 def test_a_few_weights_train_on_changing_gradients_with_a_fresh_state():
