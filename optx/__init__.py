@@ -36,7 +36,6 @@ from optx._optax.names import (
     Updates,
     incremental_update,
 )
-from optx._optax.names import missing_name as _missing_name
 from optx._rules.adafactor import adafactor
 from optx._rules.adam import adam, adamw, scale_by_adam
 from optx._rules.adam_variants import adabelief, adamax, ademamix, nadam, nadamw, radam
@@ -218,4 +217,5 @@ _publish({name: globals()[name] for name in __all__})
 if not _typing.TYPE_CHECKING:  # a type checker would take it to mean that every name exists
 
     def __getattr__(name):
-        raise _missing_name(name)
+        hint = "For all of Optax's names, write: from optx import compat as optax"
+        raise AttributeError(f"module 'optx' has no attribute {name!r}. {hint}", name=name)

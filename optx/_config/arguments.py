@@ -184,6 +184,8 @@ def check_storage(label: str, value: Any) -> str | None:
         name = jnp.dtype(value).name
     except TypeError:
         name = value
+    if name in ("complex64", "complex128"):  # the state of a complex parameter is so already
+        return None
     return OneOf(("float64", "float32", "bfloat16", "float16", "int8"))(label, name)
 
 

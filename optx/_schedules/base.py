@@ -26,8 +26,9 @@ from optx._core.eager import schedule_compiled
 Step: TypeAlias = Array | np.ndarray
 
 
-def _check_length(label: str, value: object) -> Scalar:
-    length = Within("[0, inf)")(label, value)
+def check_length(label: str, value: object) -> Scalar:
+    """A negative length is how Optax's users ask for a constant."""
+    length = Within("(-inf, inf)")(label, value)
     if not is_unchecked(length) and 0 < length < 1:
         raise ValueError(
             f"{label} is a number of steps, got {length!r}. For that share of a run, multiply it "
@@ -36,7 +37,7 @@ def _check_length(label: str, value: object) -> Scalar:
     return length
 
 
-Length = Annotated[Scalar, _check_length]
+Length = Annotated[Scalar, check_length]
 
 
 class BaseSchedule(Config):

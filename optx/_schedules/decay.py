@@ -46,7 +46,7 @@ class linear_schedule(BaseSchedule):
     """A straight line from `init_value` to `end_value`, starting at step `transition_begin`.
 
     With no `transition_steps` there is no annealing, and no warm-up: a falling line stays at
-    `init_value`, and a rising one jumps to `end_value`.
+    `init_value`, and a rising one jumps to `end_value`. With a negative number, both stay.
 
     Examples:
         >>> print(optx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6)))
@@ -56,7 +56,7 @@ class linear_schedule(BaseSchedule):
     init_value: Real
     end_value: Real
     transition_steps: Length
-    transition_begin: NonNegative = 0
+    transition_begin: Real = 0
 
     def _at(self, step: Step) -> Array:
         return line(self.init_value, self.end_value, _share_done(self, step))
@@ -74,7 +74,7 @@ class polynomial_schedule(BaseSchedule):
     end_value: Real
     power: NonNegative
     transition_steps: Length
-    transition_begin: NonNegative = 0
+    transition_begin: Real = 0
 
     def _at(self, step: Step) -> Array:
         return line(self.end_value, self.init_value, (1 - _share_done(self, step)) ** self.power)
@@ -83,7 +83,8 @@ class polynomial_schedule(BaseSchedule):
 def _share_done(ramp: linear_schedule | polynomial_schedule, step: Step) -> Array:
     """A ramp of no steps is at its larger end, since the other is usually 0, and stops training."""
     done = progress(step, ramp.transition_begin, ramp.transition_steps)
-    runs = (ramp.transition_steps > 0) | (abs(ramp.end_value) > abs(ramp.init_value))
+    rises = abs(ramp.end_value) > abs(ramp.init_value)
+    runs = (ramp.transition_steps > 0) | (ramp.transition_steps == 0) & rises
     return done if runs is True else jnp.where(runs, done, 0)
 
 
@@ -101,7 +102,7 @@ class exponential_decay(BaseSchedule):
     init_value: Real
     transition_steps: Length
     decay_rate: NonNegative
-    transition_begin: NonNegative = 0
+    transition_begin: Real = 0
     staircase: Flag = False
     end_value: Real | None = None
 

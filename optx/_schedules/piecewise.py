@@ -29,6 +29,7 @@ from optx._schedules.base import (
     Length,
     Step,
     as_float,
+    check_length,
     cosine,
     line,
     progress,
@@ -61,6 +62,7 @@ def _check_scales(label: str, value: object) -> dict[Scalar, Scalar]:
 
 
 Scales = Annotated[Mapping[int, float], _check_scales]
+Phase = Annotated[Scalar, lambda label, x: check_length(label, _check_non_negative(label, x))]
 Share = Annotated[Scalar, Within("[0, 1]")]
 
 
@@ -225,7 +227,7 @@ class warmup_constant_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: Length
+    warmup_steps: Phase
 
     def _at(self, step: Step) -> Array:
         return line(self.init_value, self.peak_value, progress(step, 0, self.warmup_steps))
@@ -243,7 +245,7 @@ class warmup_cosine_decay_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: Length
+    warmup_steps: Phase
     decay_steps: Positive
     end_value: Real = 0.0
     exponent: NonNegative = 1.0
@@ -273,10 +275,10 @@ class warmup_exponential_decay_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: Length
+    warmup_steps: Phase
     transition_steps: Length
     decay_rate: NonNegative
-    transition_begin: NonNegative = 0
+    transition_begin: Real = 0
     staircase: Flag = False
     end_value: Real | None = None
 
@@ -305,9 +307,9 @@ class warmup_stable_decay_schedule(BaseSchedule):
 
     init_value: Real
     peak_value: Real
-    warmup_steps: Length
-    stable_steps: Length
-    decay_steps: Length
+    warmup_steps: Phase
+    stable_steps: Phase
+    decay_steps: Phase
     end_value: Real = 0.0
 
     def _at(self, step: Step) -> Array:

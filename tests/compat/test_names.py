@@ -4,7 +4,6 @@ import inspect
 import pathlib
 import re
 import tomllib
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -51,30 +50,10 @@ def test_safe_increment_caps_what_jax_would_wrap():
         optx.safe_increment(True)
 
 
-@pytest.mark.parametrize(
-    ("name", "hint"),
-    [
-        ("MultiSteps", "optx.accumulate"),
-        ("softmax_cross_entropy", "optax.softmax_cross_entropy"),
-        ("tree_utils", "optax.tree_utils"),
-        ("contrib", "optx.muon.*optax.contrib"),
-        ("sam", "optax.contrib.sam"),
-        ("ScaleByAdamState", "carry_over"),
-        ("nonsense", "no attribute 'nonsense'$"),
-    ],
-)
-def test_a_missing_name_says_what_to_write(name, hint):
-    assert not hasattr(optx, name)
-    with pytest.raises(AttributeError, match=hint):
-        getattr(optx, name)
-
-
-def test_each_hint_into_optax_leads_somewhere():
-    from optx._optax import names as hints
-
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        for module, names in ((optax, hints._IN_OPTAX), (optax.contrib, hints._IN_CONTRIB)):
-            assert [n for n in names.split() if not hasattr(module, n) or hasattr(optx, n)] == []
+def test_a_missing_name_says_what_to_write():
+    assert not hasattr(optx, "MultiSteps")
+    with pytest.raises(AttributeError, match="from optx import compat as optax"):
+        _ = optx.MultiSteps
 
 
 def test_version():
