@@ -6,8 +6,9 @@ BIN = $(VENV)/bin
 # The compilers for a GPU and a TPU are pinned to a JAX that needs Python 3.12.
 COMPILERS_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python) python3.12)
 COMPILERS ?= .venv-compilers
+OLDEST ?= .venv-oldest
 
-.PHONY: demo finetune test test-all test-optimised lint docs notebooks check-notebooks
+.PHONY: demo finetune test test-all test-optimised test-oldest lint docs notebooks check-notebooks
 .PHONY: bench memory precision race pace accelerators
 
 demo: $(VENV)/has-demo
@@ -16,7 +17,8 @@ demo: $(VENV)/has-demo
 finetune: $(VENV)/has-finetune
 	$(BIN)/python examples/finetune/train.py $(ARGS)
 
-PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q
+PYTEST_ARGS = pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q
+PYTEST = $(BIN)/python -m $(PYTEST_ARGS)
 # The tests of rounding, overflow and skipped steps, which the compiler's rewrites could break.
 NUMERICAL = tests/contract tests/core/test_extreme_values.py tests/core/test_narrow_dtypes.py \
 	tests/core/test_rounding.py tests/core/test_storage.py tests/rules/test_numerics.py \
@@ -31,6 +33,11 @@ test-all: $(VENV)/has-test
 # tests/conftest.py turns XLA's optimisations off, unless XLA_FLAGS is set. Users have them on.
 test-optimised: $(VENV)/has-test
 	XLA_FLAGS= $(PYTEST) -m "not full" $(NUMERICAL) $(ARGS)
+
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --editable ".[test,oldest]"
+	$(OLDEST)/bin/python -m $(PYTEST_ARGS) -m "not full" $(ARGS)
 
 lint: $(VENV)/has-dev $(VENV)/has-plot
 	$(BIN)/ruff check .

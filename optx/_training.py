@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from optx._arrays.dtypes import cast, widen
 from optx._arrays.indexing import looked_up
 from optx._arrays.scopes import Mark, scope
-from optx._arrays.sharding import axis_names, split_axes, sum_over_shards, untracked, varying_axes
+from optx._arrays.sharding import axis_names, split_axes, sum_over_shards, untracked
 from optx._config.arguments import AxisName, Tree
 from optx._core.chain import as_link
 from optx._core.checker import TO_RESUME, Trait, frozen_at_once
@@ -31,6 +31,7 @@ from optx._smooth.constraints import within_bounds
 from optx._smooth.method import QuasiNewton, full_precision
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, is_trainable, without
+from optx._versions import CAN_REWRITE, axis_size, manual_axes, require_rewriting, varying_axes
 
 _ORDER = "the step takes (params, state, *args) and returns (params, state, value)"
 
@@ -111,8 +112,6 @@ class _TrainingStep:
         self._is_scaled = tx._chain.having(Trait.UNSCALES)
 
     def step(self, params: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree, Tree]:
-        from optx._compile.training.step import WholeStep
-
         layout, axis_name = Layout(params), self._axis_name
         plan = self._tx._plan(layout, _trained(layout)).plan
         # No link reads the gradient of a leaf that the very first one freezes.
@@ -138,7 +137,7 @@ class _TrainingStep:
             return *self._tx._step(tree, params, state, keywords, **known), value
 
         self._check_float16(plan)
-        whole = WholeStep(objective, [*arrays.values()], [*map(layout.show, arrays)])
+        whole = _step_class()(objective, [*arrays.values()], [*map(layout.show, arrays)])
         self._check_loss(whole.uses, plan, arrays)
         (params, state, value), output = whole(finish, (params, state, None))
         if axis_name:
@@ -205,6 +204,16 @@ class _TrainingStep:
             )
 
 
+def _step_class() -> Any:
+    if not CAN_REWRITE:
+        from optx._compile.training.plain import PlainStep
+
+        return PlainStep
+    from optx._compile.training.step import WholeStep
+
+    return WholeStep
+
+
 def _trained(layout: Layout) -> Arrays:
     """The leaves to differentiate.
 
@@ -216,8 +225,7 @@ def _trained(layout: Layout) -> Arrays:
 
 def _check_no_drift(plan: Plan) -> None:
     """Refuses devices that would each step on their own gradient, and so drift apart."""
-    mesh = jax.sharding.get_abstract_mesh()
-    axes = {name for name in untracked(mesh.manual_axes) if mesh.shape[name] > 1}
+    axes = {name for name in untracked(manual_axes()) if axis_size(name) > 1}
     for whole in plan.whole_along:
         axes -= set(whole or axes)
     if axes:
@@ -231,7 +239,7 @@ def _check_no_drift(plan: Plan) -> None:
 def _share_of_mean(x: Array, axis_name: AxisName) -> Array:
     """This device's part of the mean of `x`."""
     axes = split_axes(x, axis_name)
-    return x / math.prod(map(lax.axis_size, axes)) if axes else x
+    return x / math.prod(map(axis_size, axes)) if axes else x
 
 
 def _summed(grad: Tree, axis_name: AxisName) -> Tree:
@@ -295,6 +303,7 @@ def take_rows(table: "ArrayLike", indices: "ArrayLike") -> Array:
         >>> print(optx.take_rows(jnp.array([[1.0], [2.0], [3.0]]), jnp.array([-1, 0])).ravel())
         [3. 1.]
     """
+    require_rewriting("take_rows")
     table = jnp.asarray(table)
     if not table.ndim:
         raise ValueError("take_rows: table is a scalar, so it has no rows.")

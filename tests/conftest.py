@@ -6,8 +6,12 @@ import os
 import pathlib
 
 import jax
+import jax.export  # JAX 0.5.3 does not load it by itself
 import matplotlib
 import pytest
+
+from optx._versions import NeedsNewerJax
+from tests.versions import IS_OLD, enable_x64
 
 # The arrays here are tiny, so the time goes into compiling. These flags make the machine code
 # cheaper to produce. `make test-optimised` runs tests on the code that users get.
@@ -42,7 +46,9 @@ def pytest_configure(config):
     """Workers and later runs share what is compiled. `--cache-clear` starts afresh."""
     if hasattr(config, "cache"):
         os.environ["OPTX_CACHE_DIR"] = str(config.cache.mkdir("loops"))
-        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
+        # On a CPU, a program with a loop can give wrong numbers once JAX 0.5.3 has read it back.
+        if not IS_OLD:
+            jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.monitoring.register_event_duration_secs_listener(_count_compilation)
 
@@ -93,6 +99,15 @@ def pytest_pycollect_makeitem():
     return items
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test of a feature that optx refuses on this version of JAX."""
+    try:
+        return (yield)
+    except NeedsNewerJax as error:
+        pytest.skip(str(error))
+
+
 def pytest_collection_modifyitems(config, items):
     """Runs all the tests of one entry together, while JAX still holds what they share."""
 
@@ -138,7 +153,7 @@ def _forget_compiled_programs():
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
+    with enable_x64():
         yield
 
 

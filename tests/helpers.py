@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.extend.core import jaxprs_in_params
+from jax.sharding import PartitionSpec as P
 
 import optx
 from optx._core.link import Node
 from optx._core.transformation import Transformation
+from optx._versions import jaxprs_in_params
+from tests.versions import IS_OLD, shard_map
 
 # Public names that only stand for a type, and so cannot have a `__doc__` of their own.
 ALIASES = {"GradientTransformationExtraArgs", "OptState", "Params", "Updates"}
@@ -99,9 +101,9 @@ def after_steps(tx, params, grads, steps, through="step", state=None, **extra):
 def on_devices(function, *arrays):
     """`function` under `shard_map`, with each array split over four devices on the axis "x"."""
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("x",))
-    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))(
-        *arrays
-    )
+    # JAX 0.5.3 cannot check a scan whose carry starts as a scalar constant.
+    options = {"in_specs": P("x"), "out_specs": P("x"), "check_vma": not IS_OLD}
+    return jax.jit(shard_map(function, mesh=mesh, **options))(*arrays)
 
 
 def started(tx, params):

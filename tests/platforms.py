@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from optx._compile.jaxprs import bind
+from optx._compile import jaxprs
+from tests.versions import IS_OLD
 
 PRODUCT_MANTISSA = {"cuda": 10, "tpu": 7}
 
@@ -36,6 +37,15 @@ def on(platform, function):
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
+
+
+def bind(eqn, args):
+    if not IS_OLD:
+        return jaxprs.bind(eqn, args)
+    found = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = found if isinstance(found, tuple) else ((), found)
+    results = eqn.primitive.bind(*functions, *args, **params)
+    return results if eqn.primitive.multiple_results else [results]
 
 
 class _Evaluator:
@@ -61,7 +71,10 @@ class _Evaluator:
         if choices := params.get("branches_platforms"):
             index = next(i for i, x in enumerate(choices) if not x or self.platform in x)
             return self.call(params["branches"][index], *args[1:])
-        if name in ("jit", "closed_call", "custom_jvp_call", "custom_vmap_call"):
+        if name == "platform_index" and "has_default" in params:  # JAX 0.5.3 marks no branches
+            choices = [*params["platforms"], [self.platform]]
+            return [jnp.int32(next(i for i, x in enumerate(choices) if self.platform in x))]
+        if name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vmap_call"):
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
             return self.call(body, *args)
         if name in ("cond", "while", "scan"):

@@ -4,12 +4,14 @@ import re
 import pytest
 
 import optx
+from tests.versions import IS_OLD
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 EXCERPT = re.compile(r"^```py\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES_WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text())]
+FOR_NEW_JAX = {"devices.md", "memory.md", "migrating.md", "recipes.md"}
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
@@ -28,6 +30,8 @@ def test_a_block_marked_py_quotes_the_source():
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda p: p.name)
 def test_the_code_on_a_page_runs_top_to_bottom(page, tmp_path, monkeypatch):
+    if IS_OLD and page.name in FOR_NEW_JAX:
+        pytest.skip("the page shows the interface of a newer JAX or Flax")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for block in BLOCK.findall(page.read_text()):

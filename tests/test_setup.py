@@ -18,11 +18,14 @@ def test_every_package_that_optx_imports_is_listed():
     listed = project["dependencies"] + project["optional-dependencies"]["plot"]
     imported = set()
     for file in (ROOT / "optx").rglob("*.py"):
+        names = set()
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
-                imported.update(x.name for x in node.names)
+                names.update(x.name for x in node.names)
             elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module)
+                names.add(node.module)
+        # Optax is no dependency, so only the module that stands in for it may import it.
+        imported |= names - {"optax"} if file == ROOT / "optx/compat.py" else names
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
     assert packages - {"optx"} == {re.match(r"\w+", x)[0] for x in listed}
 

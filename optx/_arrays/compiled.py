@@ -19,6 +19,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from optx._config.arguments import Tree
+from optx._versions import Ref
 
 MOST_PROGRAMS = 64
 # The time to compile grows with the number of arrays. Beyond this many, the leaves run one by one,
@@ -104,7 +105,7 @@ def _positions(kinds: tuple[type, ...], param_count: int) -> _Positions | None:
     on_device = of(jax.Array) - of(jax.core.Tracer)
     in_numpy = of(np.ndarray | np.floating) - of(np.ma.MaskedArray)
     # A Python number among the parameters may be a setting, which must not become an array.
-    inputs = on_device | in_numpy | of(jax.Ref, params) | of(float, others)
+    inputs = on_device | in_numpy | of(Ref, params) | of(float, others)
     if len(inputs | of(_PASSED_THROUGH, params)) < len(kinds):
         return None
     found = inputs, on_device, in_numpy, on_device.union(params)

@@ -5,6 +5,7 @@ explicit mesh each result needs its sharding spelled out, and under `shard_map` 
 indices of its own. An index that is out of range is *padding*, and is never written.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx._arrays.backends.dispatch import dispatch
-from optx._arrays.sharding import is_explicit, varying_axes, whole_along
+from optx._arrays.sharding import is_explicit, whole_along
+from optx._versions import varying_axes
 
 
 class Table(NamedTuple):
@@ -101,13 +103,13 @@ def scattered(x: Array, indices: Array, rows: Array, axis: int = 0) -> Array:
     return x.at[(*[slice(None)] * axis, indices)].set(rows, mode="drop", out_sharding=sharding)
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2)
 def layer_at(x: Array, index: Array, axis: int = 0) -> Array:
     """Reads `x` at one index inside a loop, and keeps `axis` with a length of 1."""
     return dispatch(lambda backend: backend.read_layer, x, index, axis)
 
 
-@jax.jit(static_argnums=3)
+@functools.partial(jax.jit, static_argnums=3)
 def with_layer(x: Array, layer: Array, index: Array, axis: int) -> Array:
     """Writes `layer` into `x` at one index inside a loop."""
     return dispatch(lambda backend: backend.write_layer, x, layer, index, axis)

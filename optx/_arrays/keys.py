@@ -24,9 +24,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from optx._arrays.backends.dispatch import leaf_keys
 from optx._arrays.dtypes import is_narrow
 from optx._arrays.rounding import fold, noise
-from optx._arrays.sharding import is_explicit, untracked, varying_axes
+from optx._arrays.sharding import is_explicit, untracked
 from optx._config.arguments import is_traced
 from optx._trees.leaves import Arrays, pick
+from optx._versions import manual_axes, varying_axes
 
 # Of this many weights, some move on nearly every step, even at 1/500 of their spacing.
 _SAMPLE = 2**12
@@ -73,7 +74,7 @@ def _unsuitability(x: Array) -> tuple[bool, int]:
 def _groups(weights: Arrays) -> list[Arrays]:
     """The sets of leaves that can share a sample, since the same devices hold the same copies."""
     # Under `pmap`, nothing says which leaves are replicas and which are shards.
-    is_unknown = bool(weights) and bool(untracked(jax.sharding.get_abstract_mesh().manual_axes))
+    is_unknown = bool(weights) and bool(untracked(manual_axes()))
     groups: dict[Hashable, Arrays] = collections.defaultdict(dict)
     for i, x in weights.items():
         devices = jax.typeof(x).sharding.mesh if is_traced(x) else frozenset(x.devices())
@@ -81,7 +82,7 @@ def _groups(weights: Arrays) -> list[Arrays]:
     return list(groups.values())
 
 
-@jax.jit(static_argnums=1)
+@functools.partial(jax.jit, static_argnums=1)
 def _digest(x: Array, size: int | None = None) -> Array:
     """A number that changes with any element of `x`, or of a sample of this size."""
     # Integers, since XLA on a CPU would widen a whole 16-bit float array to gather from it.
@@ -104,5 +105,6 @@ def _sample(x: Array, size: int) -> Array:
     if count >= rows:
         return x
     where = np.unravel_index(np.linspace(0, rows - 1, count).astype(np.int64), grid)
-    everywhere = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
-    return x.at[where].get(out_sharding=everywhere if is_explicit(x) else None)
+    if not is_explicit(x):
+        return x[where]
+    return x.at[where].get(out_sharding=NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec()))

@@ -16,6 +16,14 @@ from jax.typing import ArrayLike
 from optx._arrays.dtypes import cast
 from optx._config.arguments import AxisName, Tree, is_traced
 from optx._trees.leaves import map_paired
+from optx._versions import (
+    as_varying,
+    auto_axes,
+    explicit_axes,
+    is_host_type,
+    optimization_barrier,
+    varying_axes,
+)
 
 
 def full_like(x: Array, fill: ArrayLike) -> Array:
@@ -25,7 +33,7 @@ def full_like(x: Array, fill: ArrayLike) -> Array:
 
 def _explicit_sharding(x: Array) -> NamedSharding | None:
     sharding = jax.typeof(x).sharding
-    return sharding if sharding.mesh.explicit_axes else None
+    return sharding if explicit_axes(sharding.mesh) else None
 
 
 def is_explicit(tree: Tree) -> bool:
@@ -39,7 +47,7 @@ def is_placed_by_compiler(x: Array) -> bool:
     Combining two such arrays of one shape might move one of them between devices.
     """
     meshes = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
-    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in auto_axes(mesh))
 
 
 def shard_like(x: Array, template: Array) -> Array:
@@ -100,7 +108,7 @@ def automatically_sharded(function: Callable[..., Tree], templates: Tree, *args:
 
 
 def in_order(
-    done: list[Array], due: list[Array], barrier: Callable[[Tree], Tree] = lax.optimization_barrier
+    done: list[Array], due: list[Array], barrier: Callable[[Tree], Tree] = optimization_barrier
 ) -> tuple[list[Array], list[Array]]:
     """Makes whatever uses `due` wait for `done`."""
     # Under `shard_map`, a barrier would make a replicated array vary with the others.
@@ -110,11 +118,6 @@ def in_order(
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     return () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
-
-
-def varying_axes(x: Array) -> frozenset[Hashable]:
-    """The `shard_map` axes along which devices are known to hold different values of `x`."""
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def untracked(axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
@@ -152,9 +155,9 @@ def vary_like(tree: Tree, params: Iterable[Array], agreed: AxisName = None) -> T
     """
     axes = _union(map(varying_axes, params)) - set(axis_names(agreed))
 
-    def vary(x: object) -> object:
+    def vary(x: Tree) -> Tree:
         missing = isinstance(x, Array) and sorted(axes - varying_axes(x), key=str)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+        return as_varying(x, tuple(missing)) if missing else x
 
     return jax.tree.map(vary, tree) if axes else tree
 
@@ -196,7 +199,7 @@ def _is_scalar(x: object) -> bool:
 
 
 def is_on_host(x: Array) -> bool:
-    return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
+    return is_host_type(jax.typeof(x))
 
 
 def on_device(x: Array) -> Array:

@@ -24,7 +24,8 @@ from jax.typing import DTypeLike
 
 from optx._arrays.arithmetic import square
 from optx._arrays.dtypes import cast, scalar_dtype, wide_dtype, widen
-from optx._arrays.sharding import is_explicit, is_placed_by_compiler, varying_axes
+from optx._arrays.sharding import is_explicit, is_placed_by_compiler
+from optx._versions import optimization_barrier, varying_axes
 
 _LONG_ROW = 256  # long enough that a sum for each row takes next to no memory
 _TINY = 2**12  # elements
@@ -65,7 +66,7 @@ def to_three_scales(norm: Norm) -> Array:
     """The inverse of `from_three_scales`. In this form, norms can be joined by adding them."""
     far = far_from_one(norm.scaled.dtype)
     ratios = np.array([1, far, 1 / far], norm.scaled.dtype) / norm.rescale
-    return square(lax.optimization_barrier(ratios) * norm.scaled)
+    return square(optimization_barrier(ratios) * norm.scaled)
 
 
 def three_scales(dtype: DTypeLike) -> tuple[Array, ...]:
@@ -88,7 +89,7 @@ def _unknown(numbers: list[float], dtype: DTypeLike) -> tuple[Array, ...]:
 
     If XLA knew the factor or `x`, it could square the factor on its own, which overflows.
     """
-    return lax.optimization_barrier(tuple(np.array(numbers, dtype)))
+    return optimization_barrier(tuple(np.array(numbers, dtype)))
 
 
 def one_pass_norm(arrays: list[Array], together: bool = False) -> Norm:
@@ -119,7 +120,7 @@ def one_sum_norm(arrays: list[Array], together: bool) -> Norm:
         squares = lax.complex(*(square(x * factor + zero).astype(dtype) for factor in factors))
         # Sum each row first. XLA would otherwise reshape the array, and could not update it in
         # place.
-        total += jnp.sum(lax.optimization_barrier(squares.sum(-1)) if x.ndim > 1 else squares)
+        total += jnp.sum(optimization_barrier(squares.sum(-1)) if x.ndim > 1 else squares)
     return _from_two_scales(total.real, total.imag, *factors)
 
 

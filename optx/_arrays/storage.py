@@ -48,13 +48,13 @@ def store(x: Array, template: Array, key: Array | None = None) -> Array:
     return shard_like(narrowed(x, template.dtype, key), template)
 
 
-@jax.jit(static_argnames="dtype")
+@partial(jax.jit, static_argnames="dtype")
 def init_weights(param: Array, dtype: DTypeLike | None = None) -> Array:
     """A copy of a parameter, in a buffer of its own."""
     return jnp.copy(cast(param, storage_dtype(param, dtype)))
 
 
-@jax.jit(static_argnames="dtype")
+@partial(jax.jit, static_argnames="dtype")
 def init_sum(param: Array, dtype: DTypeLike | None = None) -> Array:
     return full_like(cast(param, storage_dtype(param, dtype)), 0)
 
@@ -77,7 +77,7 @@ class Share(NamedTuple):
         )
 
 
-@jax.jit(static_argnames="stays_finite")
+@partial(jax.jit, static_argnames="stays_finite")
 def update_average(
     average: Array, x: Array, share: Share, key: Array | None = None, stays_finite: bool = False
 ) -> Array:

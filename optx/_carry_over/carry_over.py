@@ -5,6 +5,7 @@ calls them, and then converts each array to the dtype, size and devices of its n
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from optx._config.arguments import Tree, is_traced
 from optx._core.records import DECLARATIONS
 from optx._stored import stored
 from optx._trees.leaves import Path, flatten_with_paths
+from optx._versions import within_reach, without_mesh
 
 _OLD_ROUTES = (
     " If the run began with Optax's muon, or before optx 0.3, give muon its old routes: "
@@ -110,7 +112,7 @@ def carry_over(
     # Each array is converted on its own devices, which need not be those of the caller's mesh. So
     # that mesh is unset meanwhile, except while tracing.
     unsets_mesh = is_eager and not jax.sharding.get_abstract_mesh().empty
-    with standard_promotion(), jax.set_mesh(None) if unsets_mesh else contextlib.nullcontext():
+    with standard_promotion(), without_mesh() if unsets_mesh else contextlib.nullcontext():
         parts = [_with_codes_joined(part) for part in find_parts(new_state, new_state)]
         parts = list(map(_resizable, parts)) if resize else parts
         if convert:
@@ -202,7 +204,7 @@ def _values(x: Value) -> ArrayLike:
     return _decoded(_fetched(x.codes), _fetched(x.scale)) if isinstance(x, Coded) else x
 
 
-@jax.jit(static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _encoded(x: Array, dtype: DTypeLike, scale_shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The 8-bit codes of `x`, and their scales."""
     stored = encode("x", x.astype(jnp.float32), dtype, None)
@@ -237,7 +239,7 @@ def _placed(old: ArrayLike, new: ArrayLike) -> ArrayLike:
     if not isinstance(new, jax.Array):
         return old
     if isinstance(old, jax.Array):
-        value: ArrayLike = jnp.array(on_device(old), new.dtype)
+        value: ArrayLike = jnp.array(on_device(within_reach(old, new)), new.dtype)
     else:
         value = np.array(old, new.dtype)  # on the host, since it may not fit on one device
     if is_traced(new) or not new.committed:

@@ -78,7 +78,7 @@ def _norm_by_rows(arrays: Sequence[Array], shapes: Mapping[tuple[int, ...], int]
     return from_three_scales(*jnp.asarray(sums))
 
 
-@jax.jit(static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _sums_by_row(x: Array, dtype: DTypeLike, axis: int) -> Array:
     """The sums of squares for each index of `axis`, at the three scales that avoid overflow."""
     x, (zero, *factors) = x.astype(jnp.promote_types(wide_dtype(x), dtype)), three_scales(dtype)

@@ -21,13 +21,14 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import ad
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from optx._arrays.scopes import Mark
 from optx._config.arguments import Tree, is_traced
 from optx._trees.leaves import is_none
+from optx._versions import Ref, jaxprs_in_params
 
 T = TypeVar("T")
 Atom: TypeAlias = Var | Literal
@@ -61,7 +62,7 @@ class Traced(Generic[T]):
         def traced_leaves(*arrays: Array) -> list[Array]:
             leaves, self._structure = jax.tree.flatten(function(*arrays), is_none)
             self._static = {
-                i: x for i, x in enumerate(leaves) if not is_traced(x) or isinstance(x, jax.Ref)
+                i: x for i, x in enumerate(leaves) if not is_traced(x) or isinstance(x, Ref)
             }
             return [x for i, x in enumerate(leaves) if i not in self._static]
 
@@ -69,7 +70,7 @@ class Traced(Generic[T]):
         inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
         jaxpr, is_used = dce_jaxpr(
             closed.jaxpr.replace(constvars=[], invars=inputs),
-            True,
+            [True] * len(closed.out_avals),
             instantiate=[False] * len(closed.consts) + [True] * len(given),
         )
         self.jaxpr = ClosedJaxpr(jaxpr, [])
@@ -266,6 +267,12 @@ def scopes_of(eqn: JaxprEqn) -> list[str]:
     return re.findall(r"\boptx\.(\w+)", str(eqn.source_info.name_stack))
 
 
+def mentions(eqns: Iterable[JaxprEqn], prefixes: tuple[str, ...]) -> bool:
+    """Whether the name of any primitive or optx scope, at any depth, has one of these prefixes."""
+    every = (eqn for outer in eqns for eqn in within(outer))
+    return any(x.startswith(prefixes) for eqn in every for x in (name_of(eqn), *scopes_of(eqn)))
+
+
 def link_of(eqn: JaxprEqn) -> str | None:
     """The name of the innermost link, such as `adamw`, that an operation belongs to."""
     return next((x for x in reversed(scopes_of(eqn)) if x not in Mark.__members__), None)
@@ -376,5 +383,4 @@ COLLECTIVES = ("all_gather", "all_to_all", "ppermute", "psum", "reduce_scatter")
 
 def communicates(function: Callable[[], Tree]) -> bool:
     """Whether a function has a collective anywhere inside it."""
-    eqns = (eqn for outer in Traced(function).jaxpr.eqns for eqn in within(outer))
-    return any(name_of(eqn).startswith(COLLECTIVES) for eqn in eqns)
+    return mentions(Traced(function).jaxpr.eqns, COLLECTIVES)

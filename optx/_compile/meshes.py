@@ -26,6 +26,7 @@ from optx._arrays.branching import branch
 from optx._arrays.sharding import is_explicit
 from optx._compile.jaxprs import Traced, bind, evaluate, flatten, name_of, read, type_of
 from optx._config.arguments import Tree, is_traced
+from optx._versions import CAN_REWRITE
 
 T = TypeVar("T")
 
@@ -113,7 +114,11 @@ def _lower_one_way(
     ctx: mlir.LoweringRuleContext, x: ir.Value, *, is_forward: bool
 ) -> Sequence[ir.Value]:
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    if devices == 1 or not jax.config.values.get("jax_use_shardy_partitioner", True):
+    if (
+        devices == 1
+        or not CAN_REWRITE
+        or not jax.config.values.get("jax_use_shardy_partitioner", True)
+    ):
         return [x]
     direction = sdy.PropagationDirection["FORWARD" if is_forward else "BACKWARD"]
     return [sdy.propagation_barrier(x, direction)]
@@ -133,7 +138,7 @@ def alike_on_replicas(condition: Array) -> Array:
     JAX then runs both sides of the branch, with their collectives, on every step. The `vmap` may
     come long after the step is traced, so only a primitive's batching rule can notice it.
     """
-    return _alike_p.bind(condition)
+    return _alike_p.bind(condition) if CAN_REWRITE else condition
 
 
 def _batch_alike(

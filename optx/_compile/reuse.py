@@ -3,7 +3,8 @@
 `jax.jit` knows a function by its identity. So it compiles again for each new closure, and yet
 misses a change in a global that an old function reads. Here a function is traced on every call,
 which takes a twentieth as long as compiling, and is known by the program that it lowers to. The
-arrays that it closes over are that program's inputs, so new data compiles nothing.
+arrays that it closes over are that program's inputs, so new data compiles nothing. Those that a
+jitted function closes over are constants, which the program holds for as long as it is kept.
 """
 
 import functools
@@ -18,6 +19,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from optx._compile.jaxprs import Traced
 from optx._config.arguments import is_staging, is_traced
+from optx._versions import current_mesh
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ def run_compiled(function: Callable[..., T], arrays: Sequence[Array] = ()) -> T:
 def _places(args: Sequence[Any]) -> Hashable:
     """All that decides on which devices a program runs, which its text does not say."""
     committed = (x.sharding if getattr(x, "committed", False) else None for x in args)
-    return *committed, jax.default_device.value, jax.sharding.get_mesh()
+    return *committed, jax.default_device.value, current_mesh()
 
 
 def _is_whole(text: str, input_count: int) -> bool:

@@ -14,6 +14,7 @@ from optx._arrays.backends.dispatch import dispatch
 from optx._arrays.branching import branch, select
 from optx._arrays.sharding import is_explicit, is_on_host
 from optx._config.arguments import is_staging, is_traced
+from optx._versions import CAN_REWRITE
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ def costly_cond(condition: Array | bool, then: Callable[[], T], otherwise: Calla
     if not is_traced(condition) or not is_explicit(otherwise()):
         return branch(condition, then, otherwise)
     # JAX 0.10 cannot `vmap` a `lax.cond` whose operands are on an explicit mesh.
-    if not is_staging():
+    if not is_staging() or not CAN_REWRITE:
         return select(condition, then, otherwise)
     if any(map(is_on_host, jax.tree.leaves(otherwise()))):
         return branch(condition, then, otherwise)

@@ -22,6 +22,7 @@ from optx._core.plan import params_needed
 from optx._core.rows import as_table, is_rows
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, flatten_with_paths, is_array, is_trainable, show
+from optx._versions import Ref
 
 # These are harmless where no link reads them, so that one training loop serves every optimizer.
 KEYWORDS = ("conjugate", "flush", "grad", "sync", "value", "value_fn", "weight")
@@ -98,7 +99,7 @@ def _is_array_like(leaf: object) -> bool:
 
 
 def _as_array(leaf: Any) -> Array:
-    if isinstance(leaf, jax.Ref):
+    if isinstance(leaf, Ref):
         leaf = leaf[...]
     elif isinstance(leaf, jax.ShapeDtypeStruct):
         concrete = not isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.AbstractMesh)

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._arrays.dtypes import is_narrow
-from optx._arrays.sharding import varying_axes
 from optx._config.arguments import AxisName
 from optx._core.checker import CHANGES, DESCENDS, Effect, Stop, Tag, leaves_meeting
 from optx._core.records import Record, State
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, pick, without
+from optx._versions import varying_axes
 
 REINITIALISE = (
     "Use the state that init returned for this transformation and these parameters; "

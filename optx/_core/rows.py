@@ -18,6 +18,7 @@ from optx._arrays.indexing import Table, on_every_device, per_row, scattered
 from optx._arrays.sharding import full_like
 from optx._stored import PickledByName
 from optx._trees.leaves import is_array, is_trainable
+from optx._versions import require_rewriting
 
 
 class _Fields(NamedTuple):
@@ -50,6 +51,7 @@ class Rows(_Fields, metaclass=PickledByName):
     __slots__ = ()
 
     def __new__(cls, indices: "Array", values: "Array") -> "Rows":
+        require_rewriting("Rows")
         from optx._compile.opaque import sealed
 
         return super().__new__(cls, sealed(indices), values)

@@ -6,6 +6,7 @@ walk here follows the links, and so never enters another library's state, which 
 records.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -187,7 +188,7 @@ def as_copy(record: Record, old: Array, param: Array) -> Array:
     return _copy(old, param, hasattr(record, "slots"))
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2)
 def _copy(old: Array, param: Array, is_finite: bool) -> Array:
     param = zero_infinities(param) if is_finite else param
     return jnp.copy(vary_like(cast_like(param, old), [old]))

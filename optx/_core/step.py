@@ -28,6 +28,7 @@ from optx._core.skipping import zeroed_unless
 from optx._core.state import clock_of, pack, pack_first, unpack, with_first_weights
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves, pick
+from optx._versions import CAN_REWRITE
 
 # From the gradients, and the masks of those that are `Rows`, to the results and the new state.
 _Step: TypeAlias = Callable[[Arrays, Arrays], tuple[Arrays, State]]
@@ -95,7 +96,7 @@ def execute(
         from optx._compile.offload import leaf_by_leaf
 
         step = functools.partial(_rewritten, leaf_by_leaf, step)
-    if links.is_fused and fuses and exit is STEP and is_staging():
+    if links.is_fused and fuses and CAN_REWRITE and exit is STEP and is_staging():
         from optx._compile.native.runner import natively
 
         step = functools.partial(_rewritten, lambda f: natively(f, (params, unpacked)), step)

@@ -18,6 +18,7 @@ from optx._core.records import bookkeeping, is_reduction, owners
 from optx._core.transformation import Transformation
 from optx._trees.layout import Layout
 from optx._trees.leaves import flatten_with_paths, is_array
+from optx._versions import current_mesh, is_host_type
 
 # Where an array goes. None leaves that to `jit`.
 Placement: TypeAlias = Sharding | PartitionSpec | None
@@ -79,7 +80,7 @@ def state_shardings(
             sharding = _with_spec(given[owner], (None, *_axes_of(given[owner])))
         if split is not None and path not in unsplit:
             sharding = _split(sharding, x.shape, axis_names(split))
-        if x.memory_space == jax.memory.Space.Host:
+        if is_host_type(x):
             sharding = _on_host(sharding)
         shardings.append(sharding)
     return jax.tree.unflatten(jax.tree.structure(state), shardings)
@@ -88,7 +89,7 @@ def state_shardings(
 def _on_host(sharding: Placement) -> Placement:
     # A bare spec cannot name host memory, so join it to the current mesh if there is one.
     if isinstance(sharding, PartitionSpec) and not jax.sharding.get_abstract_mesh().empty:
-        sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
+        sharding = NamedSharding(current_mesh(), sharding)
     return sharding.with_memory_kind("pinned_host") if isinstance(sharding, Sharding) else sharding
 
 

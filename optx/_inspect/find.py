@@ -15,7 +15,7 @@ from optx._arrays.sharding import is_on_host, on_device, on_host
 from optx._config.arguments import Scalar, Tree, is_traced
 from optx._core.link import unused_name
 from optx._core.records import DECLARATIONS, Record, is_record, is_state, rewritten, walk
-from optx._trees.boxes import unboxed
+from optx._trees.boxes import in_place_of, unboxed
 from optx._trees.leaves import Path, flatten_with_paths
 from optx._wrappers.inject import InjectState
 
@@ -131,13 +131,13 @@ def with_scalars_fetched(record: Record) -> Record:
 def filled(field: Tree, value: Scalar, like: Array) -> Tree:
     """Puts `value` in `field`, which may be a Flax box, with the dtype and placement of `like`."""
 
-    def fill(_: object) -> Array:
+    def fill() -> Array:
         x = jnp.where(False, fetched(like), jnp.asarray(fetched(value), like.dtype))
         if not is_on_host(like):
             return x
         return on_host(x) if is_traced(x) else jax.device_put(x, like.sharding)
 
-    return jax.tree.map(fill, field)
+    return jax.tree.map(lambda old: in_place_of(old, fill()), field)
 
 
 def edited(state: Tree, edits: Mapping[int, Callable[[Tree], Tree]]) -> Tree:

@@ -24,6 +24,7 @@ from optx._inspect.abstract import trace_init
 from optx._stored import stored
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, is_trainable, pick
+from optx._versions import CAN_REWRITE
 
 _NAMES_SHOWN = 3
 _LONGEST_NAME = 48
@@ -142,6 +143,8 @@ def _native_roles(
     tx: chain, layout: Layout, shapes: Arrays, state: State
 ) -> Mapping[str, Collection[int]]:
     """Which leaves `fused` would step in native loops, and why it would not step the others."""
+    if not CAN_REWRITE:
+        return {"leaves to XLA, on this version of JAX,": shapes}
     from optx._compile.native import report
 
     extra = dict.fromkeys(tx._chain.keywords & {"value", "weight"}, 1.0)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from optx._arrays.dtypes import is_narrow
-from optx._arrays.sharding import varying_axes
 from optx._config.arguments import Tree
 from optx._core.checker import ALTERS, Effect, Tag, Trait, leaves_meeting
 from optx._core.link import Link
 from optx._core.plan import Plan
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays
+from optx._versions import varying_axes
 from optx._wrappers.guards import skip_nonfinite
 
 _USE_WIDE = "Keep the parameters in float32 or float64, without it."

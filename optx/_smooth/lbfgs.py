@@ -91,10 +91,10 @@ class lbfgs(QuasiNewton):
 
     def _learn(self, memory: Memory, secant: Secant) -> Memory:
         size = self.memory_size
-        row = jnp.where(secant.is_usable, lax.rem(memory.age, jnp.int32(size)), -1)
+        row = jnp.where(secant.is_usable, lax.rem(memory.age, jnp.int32(size)), size + 1)  # or none
 
         def put(stack: Array, x: Array) -> Array:
-            return stack.at[row].set(x, mode="drop", wrap_negative_indices=False)
+            return stack.at[row].set(x, mode="drop")
 
         pairs = {k: each(put, memory.pairs[k], x) for k, x in (("s", secant.s), ("y", secant.y))}
         curvature = jnp.where(jnp.arange(size + 1) == row, secant.sy, memory.curvature)

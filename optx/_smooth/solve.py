@@ -29,6 +29,7 @@ from optx._smooth.vectors import Packing, Vector, each, either
 from optx._smooth.verdict import VISIBLE, Point, Verdict, examine, resolution
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves, pick
+from optx._versions import manual_axes
 
 _PATIENCE = 10  # steps in a row that lower neither the loss nor its gradient
 _CRAWL = 128  # see `_off_the_walls`
@@ -123,7 +124,7 @@ class Problem:
             steps=zero,
             evaluations=zero,
         )
-        if jax.sharding.get_abstract_mesh().manual_axes:
+        if manual_axes():
             # Under `shard_map`, a loss that differs between devices makes separate problems.
             run = vary_like(run, [jax.eval_shape(self._value, self._params(x)), *x.leaves])
         if self._searches:  # it evaluates the start itself, which saves compiling the loss again
@@ -134,7 +135,7 @@ class Problem:
 
     def _check_alone(self) -> None:
         """Under `pmap`, `jax.grad` of a mean over devices is only each device's own part."""
-        if untracked(jax.sharding.get_abstract_mesh().manual_axes):
+        if untracked(manual_axes()):
             from optx._compile.jaxprs import communicates
 
             if communicates(lambda: self._value(self._layout.tree)):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Hashable, Iterable
 
 import jax
+from jax.sharding import PartitionSpec
 
 from optx._config.arguments import Tree
 
@@ -22,15 +23,31 @@ def _is_a(node: object, module: str, name: str) -> bool:
     return isinstance(node, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_variable(node: object) -> bool:
+    # Until Flax 0.11, a tree holds a `VariableState` in place of each variable.
+    return _is_a(node, *_VARIABLE) or type(node).__name__ == "VariableState"
+
+
 def is_box(node: object) -> bool:
-    return _is_a(node, *_VARIABLE) or _is_a(node, *_AXIS_METADATA)
+    return _is_variable(node) or _is_a(node, *_AXIS_METADATA)
 
 
 def unbox_leaves(leaves: list[Tree]) -> list[Tree]:
     """Unboxes the variables that JAX treats as leaves, which Flax makes with `hijax=True`."""
     variable = getattr(sys.modules.get(_VARIABLE[0]), _VARIABLE[1], ())
-    values = (x.get_value() if isinstance(x, variable) else x for x in leaves)
+    has_getter = hasattr(variable, "get_value")  # from Flax 0.12, as is `hijax`
+    values = (x.get_value() if has_getter and isinstance(x, variable) else x for x in leaves)
     return [value if hasattr(value, "dtype") else x for value, x in zip(values, leaves)]
+
+
+def _is_plain_variable(leaf: object) -> bool:
+    """Until Flax 0.11, the variables in `nnx.Optimizer.opt_state` are leaves."""
+    return _is_a(leaf, *_VARIABLE) and not hasattr(type(leaf), "get_value")
+
+
+def in_place_of(leaf: Tree, value: Tree) -> Tree:
+    """`value`, in a copy of `leaf` if that is a variable which Flax expects to find again."""
+    return leaf.replace(value) if _is_plain_variable(leaf) else value
 
 
 def unboxed(tree: Tree) -> Tree:
@@ -38,6 +55,7 @@ def unboxed(tree: Tree) -> Tree:
 
     def unbox(node: Tree) -> Tree:
         inside = jax.tree.leaves(node, lambda x: x is None)
+        inside = [x.value if _is_plain_variable(x) else x for x in inside]
         return unbox_leaves(inside)[0] if len(inside) == 1 else node
 
     return jax.tree.map(unbox, tree, is_leaf=is_box)
@@ -61,7 +79,7 @@ def refit_boxes(slots: Tree, params: Tree) -> Tree:
             specs = {k: x for k in _SHARDING_KEYS if (x := box.metadata.get(k)) is not None}
             refitted = {key: _refit_sharding(spec, *shapes) for key, spec in specs.items()}
             return box.replace(metadata={**box.metadata, **refitted})
-        if _is_a(box, *_VARIABLE):
+        if _is_variable(box):
             box = box.copy()
             for key in _SHARDING_KEYS:
                 if (sharding := box.get_metadata().get(key)) is not None:
@@ -77,7 +95,7 @@ def _refit_sharding(
     if isinstance(sharding, jax.NamedSharding):
         return sharding.update(spec=_refit_sharding(sharding.spec, shape, full))
     axes = shared_axes(sharding, shape, full)
-    return jax.P(*axes) if isinstance(sharding, jax.P) else axes
+    return PartitionSpec(*axes) if isinstance(sharding, PartitionSpec) else axes
 
 
 def shared_axes(

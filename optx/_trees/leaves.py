@@ -16,10 +16,11 @@ import numpy as np
 
 from optx._config.arguments import Tree
 from optx._trees.boxes import is_box
+from optx._versions import Ref, visit_nodes
 
 Arrays: TypeAlias = dict[int, Any]
 
-_ARRAY_TYPES = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
+_ARRAY_TYPES = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | Ref
 
 
 def is_array(leaf: object) -> bool:
@@ -97,7 +98,7 @@ def all_nodes(tree: Tree, is_leaf: Callable[[object], bool]) -> dict[jax.tree_ut
         nodes[keys] = node
         return is_leaf(node)
 
-    jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
+    visit_nodes(tree, visit)
     return nodes
 
 

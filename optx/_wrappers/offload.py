@@ -20,6 +20,7 @@ from optx._core.plan import Plan
 from optx._core.records import State, record, rewritten
 from optx._core.state import with_first_weights
 from optx._trees.leaves import Arrays, is_array, map_paired
+from optx._versions import manual_axes, require_rewriting
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class offload(Wrapper):
     _traits = (Trait.OFFLOADS,)
 
     def _bind(self, plan: Plan, leaves: Arrays) -> Node:
+        require_rewriting("offload")
         inner = self._inside.bind(plan, leaves)
         plan.on_all_rows.add(self._name)
 
@@ -75,7 +77,7 @@ class offload(Wrapper):
 
 def _warn_if_on_device(state: OffloadState) -> None:
     is_here = (not is_on_host(x) for x in jax.tree.leaves(state) if is_traced(x) and x.ndim)
-    if jax.sharding.get_abstract_mesh().manual_axes and any(is_here):
+    if manual_axes() and any(is_here):
         warnings.warn(
             "offload got its state in device memory, where pmap always keeps it, so it saves "
             "nothing. Use jit or shard_map on a mesh, with the state from init.",

@@ -4,6 +4,7 @@ The mathematics is in `lookahead`'s docstring. The rest of the code here keeps i
 weights right, and keeps replicas equal.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class Sync(NamedTuple):
     pulls: Array  # whether the parameters go to the slow weights on this step
 
 
-@jax.jit(static_argnames=("nesterov", "axis_name", "is_guarded"))
+@functools.partial(jax.jit, static_argnames=("nesterov", "axis_name", "is_guarded"))
 def outer_step(
     sync: Sync,
     slow: Array,

@@ -9,6 +9,7 @@ from jax.experimental import sparse
 
 import optx
 from tests.helpers import assert_close
+from tests.versions import needs_new_jax
 
 ONE = jnp.ones(2)
 PARAMS = {"body": {"w": ONE, "b": ONE}, "head": {"w": ONE, "b": ONE}}
@@ -61,6 +62,7 @@ def test_a_sparse_gradient_is_named(kind):
         jax.eval_shape(tx.update, grads, tx.init(params))
 
 
+@needs_new_jax  # for hijax
 def test_hijax_variables_train():
     def train(library, hijax):
         with nnx.var_defaults(hijax=hijax):
@@ -116,23 +118,10 @@ def test_or_to_init():
     assert_close(tx.step(ONE, ONE, tx.init(ONE))[0], ONE / 2)
 
 
-def test_errors_lead_to_the_manual():
+def test_a_subclass_with_no_functions_says_so():
     class Hollow(optx.GradientTransformation):
         def __new__(cls):
             return super().__new__(cls)
 
-    tx = optx.accumulate(optx.sgd(0.1), 2)
-    for mistake, hint in [
-        (lambda: Hollow().init(ONE), "Hollow has no init"),
-        (lambda: optx.accumulate(optx.sgd(0.1), every_k_schedule=2), "every="),
-        (lambda: optx.accumulate(optx.sgd(0.1), 2, use_grad_mean=False), "mean="),
-        (lambda: tx.has_updated, "phase == 0"),
-        (lambda: tx.gradient_transformation(), "itself"),
-        (lambda: optx.ScaleByScheduleState, "adamw/count"),
-        (lambda: optx.ScaleByAdamState, "state_shardings"),
-        (lambda: optx.InjectHyperparamsState, "hyperparams"),
-        (lambda: optx.MaskedNode, "keep optax.partition"),
-    ]:
-        with pytest.raises((TypeError, AttributeError), match=f"{hint}.*Code that reaches inside"):
-            mistake()
-    assert not hasattr(tx, "has_updated") and not hasattr(tx, "nonsense")
+    with pytest.raises(TypeError, match="Hollow has no init"):
+        Hollow().init(ONE)

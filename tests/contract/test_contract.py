@@ -28,6 +28,7 @@ from tests.helpers import (
     train,
     types,
 )
+from tests.versions import IS_OLD, enable_x64, make_mesh, shard_map
 
 RATE, STEPS = catalog.RATE, 4
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -102,7 +103,7 @@ def test_shares_no_buffer_and_can_be_donated(tx, expected):
 @pytest.mark.parametrize("view", VIEWS)
 def test_types_are_fixed_by_init_under_strict_promotion(tx, tags, view):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
-    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+    with enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         params = [jax.eval_shape(lambda d=d: random_tree(dtype=d)) for d in dtypes]
         grads = [params[2], params[0], params[1], params[2], params[4]]
         state = jax.eval_shape(tx.init, params)
@@ -182,10 +183,11 @@ def test_pmap(tx, expected):
 
 
 def test_shard_map(tx, expected):
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("data",), (AxisType.Auto,))
 
+    # JAX 0.5.3's check refuses any scan whose carry starts with a constant, such as Optax's state.
     @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P())
+    @shard_map(mesh=mesh, in_specs=P("data"), out_specs=P(), check_vma=not IS_OLD)
     def run(shards):
         def step(carry, g):
             return through_step(tx, jax.lax.pmean(g, "data"), *carry), None
@@ -198,7 +200,7 @@ def test_shard_map(tx, expected):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_state_is_sharded_like_the_parameters(tx, expected, axis_type):
-    sharding = NamedSharding(jax.make_mesh((4,), ("data",), (axis_type,)), P("data"))
+    sharding = NamedSharding(make_mesh((4,), ("data",), (axis_type,)), P("data"))
     params, grads = jax.device_put((random_tree(), gradients(STEPS)), sharding)
     state = tx.init(params)
     carry = (params, state)
@@ -209,7 +211,7 @@ def test_state_is_sharded_like_the_parameters(tx, expected, axis_type):
         for path, x in jax.tree.leaves_with_path(tree):
             is_square_matrix = any(word in str(path) for word in ("gram", "basis"))
             if x.shape in ((4,), (4, 4)) and not is_square_matrix:
-                on_device = x.sharding.with_memory_kind("device")
+                on_device = x.sharding.with_memory_kind(sharding.memory_kind)
                 assert on_device.is_equivalent_to(sharding, x.ndim), path
 
 

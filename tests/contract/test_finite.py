@@ -10,6 +10,7 @@ import pytest
 import optx
 from tests.contract.shared import guarded, steps
 from tests.helpers import VIEWS, assert_same_bits, is_finite, mixed, through_step, train
+from tests.versions import enable_x64
 
 SIZES = [0.0, 1e-44, 1e-30, 1e-20, 1e10, 1e19, 1e21, 1e30, 3.38e38]
 # All that XLA can compile, which leaves out float6. float64 is added where x64 is on.
@@ -64,7 +65,7 @@ def extremes(dtype):
 @pytest.mark.quick("adamw", "kahan-accumulate-scale", "skip_nonfinite")
 def test_a_leaf_with_no_gradient_comes_back_bit_for_bit(tx):
     """Proved from the program: each such leaf is returned as it came in, or else it is run."""
-    with jax.enable_x64():
+    with enable_x64():
         idle = [extremes(dtype) for dtype in (*FLOATS, np.float64)]
         idle += [np.array([1, 0x8003], np.uint16).view(jnp.bfloat16)]  # subnormal
         params, grads = mixed() | {"x": idle}, mixed(1) | {"x": None}

@@ -24,20 +24,25 @@ from tests.helpers import (
     train,
     types,
 )
+from tests.versions import IS_OLD, make_mesh, needs_new_jax, set_mesh, shard_map
 
 ORDERS = list(itertools.permutations(["vmap", "scan", "shard_map"]))
 orders = pytest.mark.parametrize("order", ORDERS, ids="-".join)
 
 
 def mesh_of(axis_type=AxisType.Auto):
-    return jax.make_mesh((4,), ("data",), (axis_type,))
+    return make_mesh((4,), ("data",), (axis_type,))
 
 
-def test_init_takes_abstract_parameters_refs_and_host_memory(tx):
+def test_init_takes_abstract_parameters(tx):
+    assert types(tx.init(jax.eval_shape(random_tree))) == types(tx.init(random_tree()))
+
+
+@needs_new_jax  # for both
+def test_init_takes_refs_and_host_memory(tx):
     params = random_tree()
     expected = tx.init(params)
     host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
-    assert types(tx.init(jax.eval_shape(lambda: params))) == types(expected)
     for other in (jax.tree.map(jax.new_ref, params), jax.device_put(params, host)):
         assert_same_bits((tx.init(other), 0), (expected, 0))
 
@@ -52,9 +57,14 @@ def test_refs_and_boxes_get_the_updates_of_plain_arrays(tx):
     def partitioned(x):
         return nn.Partitioned(x, ("data", None)[: x.ndim])
 
+    def variable(x):
+        return nnx.state([nnx.Param(x)])[0]  # until Flax 0.11, a `Param` itself is no pytree
+
     expected = updates(lambda x: x)
-    for boxes in ([jax.new_ref], [nnx.Param], [partitioned, partitioned]):
+    for boxes in ([variable], [partitioned, partitioned]):
         assert_same_bits(updates(*boxes), expected)
+    if not IS_OLD:
+        assert_same_bits(updates(jax.new_ref), expected)
 
 
 def test_symbolic_shapes(tx):
@@ -90,7 +100,8 @@ def nested(order, tx, params, grads):
         if order[0] == "scan":
             return lambda g, carry: jax.lax.scan(lambda c, g: (inner(g, c), None), carry, g)[0]
 
-        @jax.shard_map(mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"))
+        # JAX 0.5.3's check loses track of what is replicated when a `vmap` is around it.
+        @shard_map(mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"), check_vma=not IS_OLD)
         def on_each_device(*args):
             return jax.tree.map(lambda x: x[None], inner(*jax.tree.map(lambda x: x[0], args)))
 
@@ -122,7 +133,8 @@ def test_vmap_scan_and_shard_map_give_the_same_numbers_in_any_order(order):
 
 
 def test_a_state_made_on_each_device_can_be_a_scans_carry(tx):
-    @jax.shard_map(mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"))
+    # JAX 0.5.3's check refuses any scan whose carry starts with a constant, such as Optax's state.
+    @shard_map(mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"), check_vma=not IS_OLD)
     def run(params):
         return train(apart(tx), params, [params])[0]
 
@@ -135,6 +147,6 @@ def test_vmap_over_an_explicit_mesh(tx):
     params, mesh = stack([random_tree()] * 4), mesh_of(AxisType.Explicit)
     for spec in [P("data"), P(None, "data")]:
         sharded = jax.device_put(params, NamedSharding(mesh, spec))
-        with jax.set_mesh(mesh):
+        with set_mesh(mesh):
             new = jax.eval_shape(jax.vmap(lambda p: through_step(tx, p, p, tx.init(p))[0]), sharded)
         assert new["w"].sharding.spec[: len(spec)] == tuple(spec)

@@ -25,6 +25,7 @@ def without_b(state):
 def has_an_old_second_moment(tx):
     if contains(tx, optx.lookahead, reset_state=True):  # step 500 is a sync, which resets them
         return False
+    tx = tx.inner if isinstance(tx, optx.offload) else tx  # which an old JAX cannot initialise
     paths = jax.tree.leaves_with_path(jax.eval_shape(tx.init, START))
     keys = [{getattr(key, "key", None) for key in path} for path, _ in paths]
     return any("b" in x and x & {"nu", "nu_row"} for x in keys)

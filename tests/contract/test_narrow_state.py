@@ -1,5 +1,6 @@
 """With any mix of storage dtypes, the largest step stays within a few times float32's."""
 
+import functools
 import itertools
 
 import jax
@@ -44,7 +45,7 @@ GRADIENTS = hard_gradients()
 START = {"w": np.linspace(-1, 1, 512, dtype=np.float32).reshape(SHAPE), "b": np.ones(32, "f")}
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def path(tx, grads):
     """The matrix and, as one more row, the vector, at the start and after each step."""
 

@@ -7,12 +7,13 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.helpers import through_step
+from tests.versions import make_mesh
 from tests.wrappers import nestings
 
 
 def assert_stays_in_place(tx, names, axis_type, compilations):
     """The leaves have one shape, and each has another sharding."""
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
+    mesh = make_mesh((4,), ("data",), (axis_type,))
     specs = dict(zip(names, (P("data"), P(), P(None, "data"))))
     ones = np.ones((4, 4), np.float32)
     grads = {name: jax.device_put(ones, NamedSharding(mesh, spec)) for name, spec in specs.items()}

@@ -1,5 +1,7 @@
 """Steps and averaging weights far below a dtype's spacing add up to the float64 result."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,13 @@ import pytest
 
 import optx
 from tests.helpers import VIEWS, assert_close, repeat, started, through_step
+from tests.versions import enable_x64
 
 REMEDIES = [optx.master_weights, optx.kahan, optx.stochastic_rounding]
 SPACING = 2.0**-5  # of bfloat16, from 4 to 8
 
 
-@jax.jit(static_argnums=(0, 2))
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def outcome(tx, params, view):
     grads = {"w": np.diag([1, 0.1, 0.01, 1e-3]) + 1e-3, "b": np.array([1, 0.1, -0.01, 1e-3])}
     params, state = repeat(tx, params, jax.tree.map(np.float32, grads), 1000, view)
@@ -31,7 +34,7 @@ def assert_keeps_small_steps(narrow, tx, view, is_random):
     # On constant gradients SOAP normalises its own rounding errors, so that plain float32 ends 0.12
     # from float64. Only the allowance for rounding at random covers that.
     is_float32 = isinstance(tx, optx.soap) and not isinstance(narrow, optx.stochastic_rounding)
-    with jax.enable_x64(not is_float32):
+    with enable_x64(not is_float32):
         wide = jax.tree.map(np.float32 if is_float32 else np.float64, start)
         exact = outcome(tx, wide, through_step)
     for a, b, first in zip(*map(jax.tree.leaves, (actual, exact, (start, start)))):

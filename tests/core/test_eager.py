@@ -16,6 +16,7 @@ from jax.tree_util import Partial
 import optx
 from optx._arrays import compiled
 from tests.helpers import VIEWS, assert_close, gradients, random_tree, recipe, train
+from tests.versions import enable_x64, needs_new_jax
 
 PARAMS, ONES = random_tree(), jnp.ones(2)
 
@@ -183,7 +184,7 @@ def test_a_model_keeps_its_own_static_data(notes, view):
 
 
 def test_a_python_number_promotes_no_state():
-    with jax.enable_x64():
+    with enable_x64():
         tx, params = optx.loss_scale(optx.sgd(0.1, 0.9), init_scale=4.0), jnp.ones(2, "float32")
         state = tx.init(params)
         new = tx.step(params, params, state)[1]
@@ -202,6 +203,7 @@ def test_a_leaf_that_jax_cannot_take_passes_through(odd, view):
     assert view(tx, {"w": ONES, "x": None}, params, tx.init(params))[0]["x"] is odd
 
 
+@needs_new_jax  # for Refs
 def test_a_ref_may_stand_twice():
     tx, params = optx.sgd(0.5), [jax.new_ref(ONES)] * 2
     assert_close(tx.update([ONES] * 2, tx.init(params), params)[0], [-ONES / 2] * 2)

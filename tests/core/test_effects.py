@@ -5,9 +5,11 @@ import pytest
 from jax.experimental import io_callback
 
 from optx._compile import jaxprs
+from tests.versions import needs_new_jax
 
 
 @pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["alone", "in jit"])
+@needs_new_jax  # no step is rearranged on an older one
 def test_effects_are_told_apart(around):
     ref = jax.new_ref(0.0)
     examples = {  # whether each is pure, and whether it has side effects

@@ -188,8 +188,8 @@ def test_a_size_that_is_traced():
         (lambda: optx.chain(optx.reduce_on_plateau(), optax.adam(0.1)), "after the rule"),
         (lambda: optx.clip_by_global_norm(0), "For no limit"),
         (lambda: optx.clip(0.0), "For no limit"),
-        (lambda: optx.linear_schedule(0.0, 0.1, -5), "transition_steps"),
-        (lambda: optx.exponential_decay(0.1, -5, 0.5), "transition_steps"),
+        (lambda: optx.warmup_constant_schedule(0.0, 0.1, -5), "warmup_steps"),
+        (lambda: optx.warmup_exponential_decay_schedule(0.0, 0.1, -5, 5, 0.5), "warmup_steps"),
         (lambda: optx.adamw(0.1, mask=[0.1, True]).init(PAIR), "True or False"),
     ],
 )

@@ -13,8 +13,8 @@ import optx
 
 ROOT = pathlib.Path(optx.__file__).parent
 LAYERS = """
-    _stored _config _trees _arrays _compile _optax _core _schedules _rules _wrappers _smooth
-    _inspect _carry_over _training _plot plot __init__ _check __main__
+    _versions _stored _config _trees _arrays _compile _optax _core _schedules _rules _wrappers
+    _smooth _inspect _carry_over _training _plot plot __init__ compat _check __main__
 """
 HARDWARE = re.compile(
     r"(?<![a-z])(cpu|gpu|tpu|cuda|rocm|nvidia|xla|llvm|mosaic|triton|cublas|cusolver|lapack)s?"
@@ -77,8 +77,8 @@ def test_imports_between_layers_point_one_way():
     assert not [(a, b) for a, imported in GRAPH.items() for b in imported if depth(b) > depth(a)]
 
 
-def test_nothing_imports_optax_or_the_insides_of_jax():
-    imported = {name for source in MODULES.values() for name in imports_of(source)}
+def test_only_compat_imports_optax_and_nothing_the_insides_of_jax():
+    imported = {name for k, x in MODULES.items() if k != "optx.compat" for name in imports_of(x)}
     assert "jax" in imported
     assert not [name for name in imported if re.match(r"optax\b|jax(lib)?\._", name)]
     assert not [name for name, source in MODULES.items() if "jax._src" in source]
@@ -90,7 +90,13 @@ def test_only_one_package_knows_of_jaxprs_and_primitives():
         for name, source in MODULES.items()
         if any(x.startswith(("jax.extend", "jax.interpreters")) for x in imports_of(source))
     }
-    assert knowing and all(name.startswith("optx._compile.") for name in knowing)
+    assert knowing and all(
+        name.startswith("optx._compile.") for name in knowing - {"optx._versions"}
+    )
+
+
+def test_only_one_module_knows_of_versions():
+    assert [name for name, x in MODULES.items() if "__version_info__" in x] == ["optx._versions"]
 
 
 def test_the_basic_rules_run_without_that_package():

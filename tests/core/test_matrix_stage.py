@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import optx
 from optx._core.rule.stacks import Spread
 from tests.helpers import apart, assert_close, random_tree
+from tests.versions import IS_OLD, make_mesh, shard_map
 
 # Five of one shape, which no mesh here divides, and one of another.
 SHAPES = {"same": 5 * [(8, 16)], "other": (16, 8), "vector": (8,)}
@@ -50,7 +51,8 @@ def test_a_users_rule_runs_once_for_each_shape():
         shapes={"a": (3, 4), "b": (2, 2, 3, 4), "c": (4, 3), "d": (4,), "e": (0, 2)}
     )
     lowered = jax.jit(first_step(cube())).lower(params)
-    assert lowered.as_text().count("dot_general") == 4
+    if not IS_OLD:  # an older JAX lowers every platform's branch
+        assert lowered.as_text().count("dot_general") == 4
     expected = {
         k: p - p @ p.mT @ p if p.ndim > 1 else 0 * p for k, p in jax.device_get(params).items()
     }
@@ -62,7 +64,8 @@ def test_stacks_are_bounded_and_may_split_a_leaf():
         shapes=[(3, 128, 128), (2, 128, 128), (2, 128, 128)]
     )  # a CPU's stack holds four
     lowered = jax.jit(first_step(cube())).lower(params)
-    assert set(re.findall(r"dot_general.*-> tensor<(\d+)x", lowered.as_text())) == {"4", "3"}
+    if not IS_OLD:  # an older JAX lowers every platform's branch
+        assert set(re.findall(r"dot_general.*-> tensor<(\d+)x", lowered.as_text())) == {"4", "3"}
     expected = [p - p @ p.mT @ p for p in jax.device_get(params)]
     assert_close(lowered.compile()(params), expected, 1e-4, 1e-2)
 
@@ -88,7 +91,7 @@ def expected():
     ("sizes", "spec"), [((4, 1), P("a")), ((4, 1), P()), ((2, 2), P("a", "b"))], ids=str
 )
 def test_each_device_gets_its_own_whole_matrices(sizes, spec, axis_type, expected):
-    mesh = jax.make_mesh(sizes, ("a", "b"), axis_types=(axis_type,) * 2)
+    mesh = make_mesh(sizes, ("a", "b"), axis_types=(axis_type,) * 2)
     params = jax.tree.map(
         lambda p: jax.device_put(p, NamedSharding(mesh, P(*spec[: p.ndim]))),
         random_tree(shapes=SHAPES),
@@ -97,16 +100,18 @@ def test_each_device_gets_its_own_whole_matrices(sizes, spec, axis_type, expecte
     new = compiled(params)
     assert_close(new, expected)
     assert new["same"][0].sharding.is_equivalent_to(params["same"][0].sharding, 2)
-    assert {shape[0] for shape in products(compiled) if len(shape) == 3} == {2}
+    if not IS_OLD:  # there, the compiler alone spreads the matrices
+        assert {shape[0] for shape in products(compiled) if len(shape) == 3} == {2}
 
 
 def test_the_mesh_argument_serves_where_arrays_name_none(expected):
-    mesh = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh((4,), ("a",), axis_types=(AxisType.Auto,))
     tx, params = optx.muon(0.1, ns_steps=2, mesh=mesh), jax.device_get(random_tree(shapes=SHAPES))
     step = jax.jit(first_step(tx), in_shardings=NamedSharding(mesh, P("a")))
     compiled = step.lower(params).compile()
     assert_close(compiled(params), expected)
-    assert {shape[0] for shape in products(compiled) if len(shape) == 3} == {2}
+    if not IS_OLD:  # there, the compiler alone spreads the matrices
+        assert {shape[0] for shape in products(compiled) if len(shape) == 3} == {2}
     assert pickle.loads(pickle.dumps(tx)) == tx
 
 
@@ -114,7 +119,8 @@ def test_the_mesh_argument_serves_where_arrays_name_none(expected):
 @pytest.mark.parametrize("how", ["pmap", "shard_map", "vmap"])
 def test_a_model_on_each_device(how, expected):
     """Model `i` is the first one times `signs[i]`, and so is its result."""
-    mesh, signs = jax.make_mesh((4,), ("a",)), np.array([1, -1, -1, 1], np.float32)
+    mesh = make_mesh((4,), ("a",), (AxisType.Auto if IS_OLD else AxisType.Explicit,))
+    signs = np.array([1, -1, -1, 1], np.float32)
 
     def models(tree):
         return jax.tree.map(lambda p: np.multiply.outer(signs, np.array(p)), tree)
@@ -125,7 +131,9 @@ def test_a_model_on_each_device(how, expected):
     else:
         step = jax.vmap(step)
         if how == "shard_map":
-            step = jax.shard_map(step, mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+            # JAX 0.5.3's check refuses branches of which only one gives a constant.
+            specs = {"in_specs": P("a"), "out_specs": P("a")}
+            step = shard_map(step, mesh=mesh, **specs, check_vma=not IS_OLD)
         new = jax.jit(step)(jax.device_put(params, NamedSharding(mesh, P("a"))))
     assert_close(new, models(expected))
 
@@ -140,7 +148,7 @@ def test_soap_changes_basis_on_a_mesh():
             carry = step(g, *carry)
         return carry[0]
 
-    rows = NamedSharding(jax.make_mesh((4,), ("a",)), P("a"))
+    rows = NamedSharding(make_mesh((4,), ("a",)), P("a"))
     assert_close(run(jax.device_put(grads, rows)), run(grads), 1e-3, 1e-3)
 
 

@@ -15,6 +15,7 @@ from optx._wrappers.groups import MaskedState
 from optx._wrappers.precision import RoundingState
 from tests.helpers import VIEWS, assert_close, assert_same_bits, operations, random_tree
 from tests.platforms import as_on
+from tests.versions import needs_new_jax
 
 ADAMW = optx.adamw(optx.cosine_decay_schedule(1e-3, 100), weight_decay=0.1)
 CLIPPED = optx.chain(optx.clip_by_global_norm(1.0), ADAMW)
@@ -237,17 +238,23 @@ def test_a_replica_that_skips_still_sends_what_its_link_computed():
     )
 
 
-def test_links_with_side_effects():
+@needs_new_jax  # for Refs
+def test_a_link_that_writes_to_a_ref():
     def count(g, ref):
         ref[...] += 1
         return g, ref
 
+    ref = jax.new_ref(jnp.zeros(2))
+    jax.jit(lambda g, ref: link(count).update(g, ref)[0])(jnp.ones(2), ref)
+    assert ref[...].tolist() == [1, 1]
+
+
+def test_a_link_with_a_callback():
     def send(g, state):
         io_callback(seen.append, None, g)
         return g, state
 
-    ref, seen = jax.new_ref(jnp.zeros(2)), []
-    jax.jit(lambda g, ref: link(count).update(g, ref)[0])(jnp.ones(2), ref)
+    seen = []
     jax.jit(jax.vmap(lambda g: link(send).update(g, ())[0]))(jnp.ones((3, 2)))
     jax.effects_barrier()
-    assert ref[...].tolist() == [1, 1] and len(seen) == 3
+    assert len(seen) == 3

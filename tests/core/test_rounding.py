@@ -8,9 +8,11 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import after_steps, assert_close, assert_same_bits, random_tree
+from tests.versions import IS_OLD, make_mesh, shard_map
 
 ONES = jnp.ones(4096, jnp.bfloat16)
 POSITIVE = optx.project(lambda p: jnp.maximum(p, 0))
@@ -96,7 +98,8 @@ def test_a_replica_stays_equal_beside_a_leaf_that_differs_between_devices():
         return tx.step(params, params, tx.init(params))[0][1]
 
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
-    typed = jax.shard_map(step, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P())
+    # JAX 0.5.3's check refuses branches of which only one gives a constant.
+    typed = shard_map(step, mesh=mesh, in_specs=(P("x"), P()), out_specs=P(), check_vma=not IS_OLD)
     assert (jax.jit(typed)(shards, ONES) != 1).any()
     first, second = np.asarray(jax.pmap(step, in_axes=(0, None))(shards, ONES))
     assert (first == second).all() and (first != 1).any()
@@ -105,8 +108,8 @@ def test_a_replica_stays_equal_beside_a_leaf_that_differs_between_devices():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_sharding_changes_no_noise_and_collects_no_array(axis_type):
     tx, params = optx.sgd(1e-3), jnp.ones((4, 64, 256), jnp.bfloat16)
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
-    sharded = jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "x", "y")))
+    mesh = make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
+    sharded = jax.device_put(params, jax.NamedSharding(mesh, P(None, "x", "y")))
     step = jax.jit(lambda p: tx.step(p, p, tx.init(p))[0])
     assert_same_bits(step(sharded), step(params))
     for shape in re.findall(r"\[([\d,]+)\]\S* all-gather", step.lower(sharded).compile().as_text()):

@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optx
 from tests.helpers import DEFAULT_FUSIONS, assert_close, gradients, random_tree, train
+from tests.versions import make_mesh, needs_new_jax
 
 SHAPES = {"a": (260, 256), "b": (8,), "c": (256, 260)}
 
@@ -29,6 +30,7 @@ def waits(function, *args, platform="cpu"):
     ids=["temporaries", "clipped", "narrow", "plain"],
 )
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@needs_new_jax  # an older one lowers every platform's branch
 def test_who_waits(tx, on_a_cpu, platform):
     params = random_tree(shapes=SHAPES)
     found = waits(tx.step, params, params, jax.eval_shape(tx.init, params), platform=platform)
@@ -74,7 +76,7 @@ def test_grad_and_vmap():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_leaves_do_not_communicate(axis_type):
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (axis_type,))
+    mesh = make_mesh((jax.device_count(),), ("data",), (axis_type,))
     params = jax.device_put(random_tree(shapes=SHAPES), NamedSharding(mesh, PartitionSpec("data")))
     tx = optx.adamw(0.1, state_dtype="bfloat16")
     text = (

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import serialization
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 import optx
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, repeat, train
+from tests.versions import make_mesh, set_mesh
 
 ADAM = optx.adam(1.0)
 ONES = {"w": jnp.ones((4, 4)), "b": jnp.ones(4)}
@@ -69,11 +70,13 @@ def test_no_key_of_a_parameter_changes_what_is_kept(restore):
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_state_on_other_devices_is_moved_under_set_mesh(axis_type):
-    here, there = (Mesh(jax.devices()[i : i + 2], "x", (axis_type,)) for i in (0, 2))
+    here, there = (
+        make_mesh((2,), ("x",), (axis_type,), devices=jax.devices()[i : i + 2]) for i in (0, 2)
+    )
     params, trained = train(ADAM, random_tree(), gradients(2))
     old = jax.device_put(trained, NamedSharding(there, PartitionSpec()))
-    with jax.set_mesh(here):
-        fresh = ADAM.init(jax.device_put(params, PartitionSpec("x")))
+    with set_mesh(here):
+        fresh = ADAM.init(jax.device_put(params, NamedSharding(here, PartitionSpec("x"))))
         state, report = optx.carry_over(old, fresh)
     assert not report.fresh
     assert_same_bits(state, trained)

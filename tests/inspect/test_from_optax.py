@@ -13,6 +13,7 @@ from flax import nnx, serialization
 
 import optx
 from tests.helpers import assert_close, gradients, random_tree, stack, through_update
+from tests.versions import needs_new_jax
 
 # Optax, with optx's names for the two wrappers that are called otherwise.
 OPTAX = types.SimpleNamespace(
@@ -122,6 +123,7 @@ def test_into_8_bit_moments():
     assert_close((state["adam"].mu, state["adam"].nu), (old[0].mu, old[0].nu), 0.13)
 
 
+@needs_new_jax  # and its Flax, for `nnx.data` and an optimizer that holds no model
 def test_from_one_nnx_optimizer_to_another():
     def optimizer(tx):
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))

@@ -6,11 +6,13 @@ import pytest
 
 import optx
 from tests.helpers import assert_close, recipe, repeat
+from tests.versions import needs_new_jax
 
 RULES = [optx.adam(0.1), optx.inject_hyperparams(optx.adam)(0.1)]
 
 
 @pytest.mark.parametrize("tx", RULES, ids=["rule", "injected"])
+@needs_new_jax  # for host memory
 def test_a_state_in_pinned_host_memory_stays_there(tx):
     host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
     state = jax.device_put(tx.init(jnp.ones(2)), host)

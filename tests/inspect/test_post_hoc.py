@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close, assert_same_bits
+from tests.versions import make_mesh
 
 STORED, BETWEEN, STEPS, SAVES = (0.05, 0.1), (0.06, 0.075, 0.09), 800, 8
 
@@ -79,7 +80,7 @@ def test_one_snapshot_is_in_memory_at_a_time():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("width", [0.075, 0.15])
 def test_it_keeps_the_sharding_of_the_last_snapshot(axis_type, width):
-    sharding = NamedSharding(jax.make_mesh((4,), ("data",), (axis_type,)), P("data"))
+    sharding = NamedSharding(make_mesh((4,), ("data",), (axis_type,)), P("data"))
     # Earlier snapshots come from the host.
     snapshots = with_weights(lambda t, x: jax.device_put(x, sharding) if t == STEPS else x)
     result = optx.post_hoc_ema(snapshots, width)

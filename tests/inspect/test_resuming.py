@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, repeat, train
+from tests.versions import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -304,7 +305,7 @@ def test_a_resized_run_is_one_whose_other_rows_had_no_gradient(tx, rows):
 def test_resizing_8_bit_moments_onto_a_mesh(axis_type):
     tx, small = optx.adam(0.1, state_dtype="int8"), jnp.ones((21, 16))
     old = tx.step(small, small, tx.init(small))[1]
-    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (axis_type,)), P("x"))
+    sharding = NamedSharding(make_mesh((4,), ("x",), (axis_type,)), P("x"))
     fresh = tx.init(jax.device_put(jnp.ones((24, 16)), sharding))
     state, _ = optx.carry_over(old, fresh, resize=True)
     assert jax.tree.all(jax.tree.map(lambda a, b: a.sharding == b.sharding, state, fresh))

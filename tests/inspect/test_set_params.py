@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close
+from tests.versions import make_mesh, set_mesh
 
 SGD = optx.sgd(1e-4)
 AVERAGES = optx.chain(optx.adam(1e-4), optx.lookahead(sync_period=2), optx.ema(0.9))
@@ -58,7 +59,7 @@ def test_pruned_weights_stay_pruned(name, call):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_sharded_state_for_replicated_weights(axis_type):
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), (axis_type,))):
+    with set_mesh(make_mesh((2,), ("data",), (axis_type,))):
         old, params = AVERAGES.init(jax.device_put(jnp.ones(4), P("data"))), jnp.zeros(4)
         for call in (optx.set_params, jax.jit(optx.set_params)):
             state = call(old, params)

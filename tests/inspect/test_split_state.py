@@ -16,10 +16,11 @@ from tests.helpers import (
     random_tree,
     train,
 )
+from tests.versions import make_mesh, set_mesh
 
 
 def mesh_of(kind=AxisType.Auto, **sizes):
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+    return make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
 
 
 SPLIT = {
@@ -83,13 +84,13 @@ def test_a_split_adds_to_the_parameters_own_sharding(shape, given, split, expect
     mesh, tx, params = mesh_of(data=2, model=2), optx.adam(0.1), np.ones(shape, np.float32)
     shardings = optx.state_shardings(tx, params, NamedSharding(mesh, given), split=split)
     assert shardings["adam"].slots["mu"] == NamedSharding(mesh, expected)
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         assert optx.state_shardings(tx, params, given, split=split)["adam"].slots["mu"] == expected
 
 
 def test_specs_under_a_mesh_keep_offloaded_state_on_the_host():
     tx, params = optx.offload(optx.adam(0.1)), np.ones(4, np.float32)
-    with jax.set_mesh(mesh_of(data=4)):
+    with set_mesh(mesh_of(data=4)):
         shardings = optx.state_shardings(tx, params, P(), split="data")
         assert_offloaded(jax.jit(tx.init, out_shardings=shardings)(params))
 

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, recipe, train
+from tests.versions import make_mesh
 
 GROUPS = optx.partition(
     {"fit": optx.adamw(0.1, state_dtype="int8"), "fixed": optx.set_to_zero()},
@@ -67,7 +68,7 @@ def test_resuming_is_bit_exact(save, interrupted, tmp_path):
 
 def test_orbax_restores_onto_fewer_devices(tmp_path):
     def split_over(count):
-        mesh = jax.make_mesh((count,), ("data",), (AxisType.Auto,), devices=jax.devices()[:count])
+        mesh = make_mesh((count,), ("data",), (AxisType.Auto,), devices=jax.devices()[:count])
         return NamedSharding(mesh, P("data"))
 
     tx, grads = recipe(), gradients(8)

@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import DEFAULT_FUSIONS, VIEWS, recipe, through_step
+from tests.versions import make_mesh, needs_new_jax
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU compiler's figures")
 
@@ -42,6 +44,7 @@ def scratch(tx, view=through_step, dtype=jnp.float32, shapes=SHAPES):
     ],
     ids=["adamw", "clipped", "recipe", "guarded", "scaled", "lion"],
 )
+@needs_new_jax
 def test_no_scratch_in_float32(tx, view):
     assert scratch(tx, view) < 0.01
 
@@ -71,11 +74,13 @@ def test_no_scratch_in_float32(tx, view):
         "stochastic",
     ],
 )
+@needs_new_jax
 def test_no_scratch_through_step(tx, dtype):
     assert scratch(tx, dtype=dtype) < 0.02
 
 
 @pytest.mark.full  # slow to compile; the next test has leaves that take turns too
+@needs_new_jax
 def test_small_state_is_not_expanded_all_at_once():
     shapes = [(512, 512)] * 24
     int8 = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(0.1, state_dtype="int8"))
@@ -84,11 +89,13 @@ def test_small_state_is_not_expanded_all_at_once():
 
 
 @pytest.mark.parametrize("rule", [optx.lamb, optx.lars, optx.adafactor, optx.schedule_free_adamw])
+@needs_new_jax
 def test_temporaries_are_not_alive_all_at_once(rule):
     assert scratch(rule(0.1), shapes=[(512, 512)] * 24) < 0.5
 
 
 @pytest.mark.full  # as slow; "master" above has narrow gradients too
+@needs_new_jax
 def test_float16_gradients_are_not_widened_all_at_once():
     tx = optx.loss_scale(optx.master_weights(CLIPPED))
     assert scratch(tx, dtype=jnp.float16, shapes=[(512, 512), (512,)] * 24) < 0.2  # all would be 2
@@ -102,7 +109,7 @@ def test_the_guarded_recipe_branches_four_times(view):
 
 
 def test_a_mesh_of_one_device_needs_no_more_scratch():
-    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
     tx = optx.adamw(1e-3, state_dtype="int8")
 
     def scratch(sharding):
@@ -111,7 +118,7 @@ def test_a_mesh_of_one_device_needs_no_more_scratch():
         lowered = step.lower(params, params, jax.eval_shape(tx.init, params))
         return lowered.compile(DEFAULT_FUSIONS).memory_analysis().temp_size_in_bytes
 
-    assert scratch(jax.NamedSharding(mesh, jax.P())) <= 1.1 * scratch(None)
+    assert scratch(jax.NamedSharding(mesh, P())) <= 1.1 * scratch(None)
 
 
 @pytest.mark.parametrize("tx", [optx.rmsprop(0.1), optx.rmsprop(0.1, momentum=0.9)], ids=repr)

@@ -24,6 +24,7 @@ from tests.helpers import (
     through_update,
     train,
 )
+from tests.versions import nnx_data, nnx_update
 
 X = np.random.default_rng(0).standard_normal((32, 3), np.float32)
 Y = X @ np.array([[1.0], [-2.0], [0.5]], np.float32)
@@ -71,12 +72,12 @@ def test_nnx_optimizer(tx):
     @nnx.jit
     def step(model, optimizer):
         traces.append(1)
-        optimizer.update(model, nnx.grad(lambda model: error(model(X)))(model))
+        nnx_update(optimizer, model, nnx.grad(lambda model: error(model(X)))(model))
 
     for index in range(STEPS):
         step(model, optimizer)
         if index == 100:
-            optimizer.opt_state = nnx.data(optx.set_learning_rate(optimizer.opt_state, 0.015625))
+            optimizer.opt_state = nnx_data(optx.set_learning_rate(optimizer.opt_state, 0.015625))
     nnx.update(model, optx.eval_params(optimizer.opt_state, nnx.state(model, nnx.Param)))
     assert error(model(X)) < 0.05 and len(traces) == 1
     assert np.array_equal(model.layers[0].kernel[...], first) == (tx is not RECIPE)

@@ -23,6 +23,7 @@ from tests.helpers import (
     train,
     types,
 )
+from tests.versions import IS_OLD, make_mesh, needs_new_jax, nnx_update, set_mesh, shard_map
 
 meshes = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 OTHER_SHAPES = {
@@ -43,11 +44,14 @@ def test_a_sharded_nnx_kernel_with_slots_of_another_shape(tx, shape, names, axis
 
     @nnx.jit
     def step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: model.kernel[...].sum())(model))
+        nnx_update(optimizer, model, nnx.grad(lambda model: model.kernel[...].sum())(model))
 
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2)
-    with jax.set_mesh(mesh):
+    mesh = make_mesh((2, 2), ("a", "b"), (axis_type,) * 2)
+    # Under a mesh that is set, the `nnx.jit` of Flax 0.10 takes only replicated arguments.
+    with contextlib.nullcontext() if IS_OLD else set_mesh(mesh):
         model = Model()
+        if IS_OLD:  # until Flax 0.12, a variable only carries the names
+            model.kernel.value = jax.device_put(model.kernel.value, NamedSharding(mesh, P(*names)))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         step(model, optimizer)
         kernel = model.kernel[...]
@@ -59,7 +63,7 @@ def test_a_sharded_nnx_kernel_with_slots_of_another_shape(tx, shape, names, axis
 @pytest.mark.parametrize(("tx", "shape", "names"), OTHER_SHAPES.values(), ids=OTHER_SHAPES)
 def test_linen_reads_a_spec_that_fits_from_each_slot(tx, shape, names):
     state = jax.eval_shape(tx.init, {"kernel": nn.Partitioned(jnp.ones(shape), names)})
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
+    mesh = make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
     specs = jax.tree.leaves(nn.get_partition_spec(state))
     for x, spec in zip(jax.tree.leaves(state), specs, strict=True):
         assert len(spec) <= x.ndim
@@ -67,6 +71,7 @@ def test_linen_reads_a_spec_that_fits_from_each_slot(tx, shape, names):
 
 
 @pytest.mark.parametrize("jit", [False, True])
+@needs_new_jax
 def test_a_ref_trains_as_under_optax(jit):
     def run(tx):
         params = {"w": jax.new_ref(jnp.ones(3))}
@@ -85,6 +90,7 @@ def test_a_ref_trains_as_under_optax(jit):
     assert_close(run(optx.adamw(0.1, weight_decay=1.0)), np.full(3, 0.62), 1e-4)
 
 
+@needs_new_jax
 def test_nnx_variables_that_hold_refs():
     def run(library):
         with nnx.var_defaults(ref=True):
@@ -111,14 +117,14 @@ def test_an_unknown_kind_of_array_is_refused_and_not_frozen():
 def test_vmap_over_arrays_that_an_explicit_mesh_shards():
     tx = optx.skip_nonfinite(optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0)))
     rows = np.array([[1.0] * 4, [1e30] * 4, [np.nan] * 4, [0.25] * 4], np.float32)
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    mesh = make_mesh((4,), ("data",), (AxisType.Explicit,))
     for spec in (P("data"), P(None, "data")):
         grads = jax.device_put(rows, NamedSharding(mesh, spec))
         norms = jax.jit(jax.vmap(optx.global_norm))(grads)
         np.testing.assert_allclose(norms, [2, 2e30, np.nan, 0.5], 1e-6)
         # With no mesh set, JAX 0.12 cannot map even `where(c, x, 0)` over an `x` sharded within.
         needs_mesh = spec[0] is None and jax.__version_info__ >= (0, 11)
-        with jax.set_mesh(mesh) if needs_mesh else contextlib.nullcontext():
+        with set_mesh(mesh) if needs_mesh else contextlib.nullcontext():
             updates = jax.jit(jax.vmap(lambda g: tx.update(g, tx.init(g))[0]))(grads)
         assert_close(updates, np.repeat([[-0.5], [-0.5], [0], [-0.25]], 4, 1))
 
@@ -146,8 +152,9 @@ def test_optax_finds_the_parameter_shaped_trees():
     assert inner["adamw"].steps == named["skip_nonfinite"].skipped == "scalar"
 
 
+@needs_new_jax
 def test_init_on_parameters_in_host_memory():
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    mesh = make_mesh((4,), ("data",), (AxisType.Auto,))
     host = NamedSharding(mesh, P("data"), memory_kind="pinned_host")
     tx = optx.skip_nonfinite(recipe())
     assert_close(tx.init(jax.device_put(random_tree(), host)), tx.init(random_tree()))
@@ -157,8 +164,8 @@ def test_init_on_parameters_in_host_memory():
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("tx", [optx.adam(0.1), optx.skip_nonfinite(recipe())], ids=["adam", "all"])
 def test_leaves_on_two_meshes_over_the_same_devices(tx, view):
-    line = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
-    square = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
+    line = make_mesh((4,), ("x",), (AxisType.Auto,))
+    square = make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
     shardings = {"w": NamedSharding(square, P("a", "b")), "b": NamedSharding(line, P("x"))}
     params, grads = random_tree(), gradients(3)
     carry = jax.device_put(params, shardings)
@@ -173,8 +180,8 @@ def test_each_device_clips_its_own_part_in_a_scan():
     tx = optx.chain(optx.clip_by_global_norm(1.0, axis_name=()), optx.sgd(1.0))
 
     @jax.jit
-    @jax.shard_map(
-        mesh=jax.make_mesh((4,), ("data",), (AxisType.Auto,)),
+    @shard_map(
+        mesh=make_mesh((4,), ("data",), (AxisType.Auto,)),
         in_specs=P("data"),
         out_specs=P("data"),
     )
@@ -184,6 +191,7 @@ def test_each_device_clips_its_own_part_in_a_scan():
     assert_close(run(jnp.array([5, -7, 0.5, 0])), np.array([-3, 3, -1.5, 0]))
 
 
+@needs_new_jax
 def test_an_export_for_a_tpu_holds_none_of_the_cpus_waits():
     """On a CPU large leaves wait for each other after a norm, and small ones do not."""
     tx = optx.chain(optx.clip_by_global_norm(1.0), optx.lamb(0.1))

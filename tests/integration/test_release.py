@@ -17,6 +17,7 @@ import optx
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, types
 from tests.integration import additions, last_of_0_1, release, version_0_2
+from tests.versions import IS_OLD
 
 RELEASES = {"0.1": release, "additions": additions, "last": last_of_0_1, "0.2": version_0_2}
 PICKLES = {k: pickle.loads((x.FOLDER / "pickles.pickle").read_bytes()) for k, x in RELEASES.items()}
@@ -182,12 +183,21 @@ def test_pickled_results_and_methods(version):
     assert types(jax.eval_shape(update, params, state, params)) == types((params, state))
 
 
+def skip_if_nnx_differs(name):
+    if IS_OLD and name.startswith("nnx"):
+        pytest.skip("until Flax 0.11, nnx.Optimizer holds the model, and so saves another tree")
+
+
 @pytest.fixture(scope="module")
 def from_orbax(tmp_path_factory):
     folder = tmp_path_factory.mktemp("orbax")
     shutil.unpack_archive(release.FOLDER / "boxed_orbax.zip", folder)
+    trees = {name: make().tree for name, make in release.RUNS.items()}
+    for name in trees:
+        if IS_OLD and name.startswith("nnx"):  # the one file holds every run
+            trees[name]["state"].pop("model")
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(folder, {k: make().tree for k, make in release.RUNS.items()})
+        return checkpointer.restore(folder, trees)
 
 
 def assert_holds(run, saved):
@@ -197,6 +207,7 @@ def assert_holds(run, saved):
 
 @pytest.mark.parametrize("name", release.RUNS)
 def test_boxed_state_restores_whole_through_orbax(name, from_orbax):
+    skip_if_nnx_differs(name)
     run = release.RUNS[name]()
     run.restore(from_orbax[name])
     assert_holds(run, BOXED[name]["saved"])
@@ -204,6 +215,7 @@ def test_boxed_state_restores_whole_through_orbax(name, from_orbax):
 
 @pytest.mark.parametrize("name", release.RUNS)
 def test_boxed_state_restores_whole_through_flax_and_steps(name):
+    skip_if_nnx_differs(name)
     run = release.RUNS[name]()
     fresh = types(run.tree)
     run.restore_dicts(BOXED[name]["saved"])

@@ -1,4 +1,4 @@
-"""`fused(tx)` gives the numbers of `tx`, and really runs a native loop."""
+"""`fused(tx)` gives the numbers of `tx`, and really runs a native loop, unless JAX is old."""
 
 import re
 import warnings
@@ -22,6 +22,7 @@ from tests.helpers import (
     recipe,
     train,
 )
+from tests.versions import IS_OLD, enable_x64, make_mesh, needs_new_jax
 from tests.wrappers import nestings
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="native only on a CPU")
@@ -61,7 +62,7 @@ def test_the_catalogue(entry, tx, tags):
     assert_agree(*((x[0] for x in (ours, theirs)) if is_rounded else (ours, theirs)), 2e-3, 1e-4)
     # These do nothing, or work across each leaf, or keep their state where a loop cannot reach.
     others = "adaptive_grad_clip clip_by_block_rms identity int8-state offload zero_nans"
-    assert native or entry in (*others.split(), "freeze", "set_to_zero", "lamb")
+    assert IS_OLD or native or entry in (*others.split(), "freeze", "set_to_zero", "lamb")
 
 
 @pytest.mark.quick("[0-3]")
@@ -74,7 +75,7 @@ def test_a_random_nesting(seed):
     grads[2]["a"], grads[2]["b"] = (jnp.full(shapes[k], -np.inf) for k in "ab")
     ours, theirs, native = both(tx, random_tree(shapes=shapes), grads)
     assert_agree(ours, theirs)
-    assert native
+    assert IS_OLD or native
 
 
 @pytest.mark.parametrize("wrap", [optx.stochastic_rounding, optx.kahan, optx.master_weights])
@@ -85,29 +86,30 @@ def test_bfloat16_is_rounded_with_the_same_noise(wrap):
     params, grads = random_tree(0, jnp.bfloat16, shapes), gradients(3, jnp.bfloat16, shapes)
     ours, theirs, native = both(tx, params, grads)
     assert_same_bits(ours, theirs)
-    assert native == 2
+    assert IS_OLD or native == 2
 
 
 def test_float64(x64):
     params, grads = random_tree(0, np.float64, SHAPES), gradients(4, np.float64, SHAPES)
     ours, theirs, native = both(GUARDED, params, grads)
     assert_agree(ours, theirs, 1e-12, 1e-14)
-    assert native
+    assert IS_OLD or native
 
 
 @pytest.mark.parametrize("around", [lambda f: f, jax.vmap], ids=["native", "vmap"])
+@needs_new_jax  # JAX 0.5.3 cannot lower a float64 literal once `enable_x64` has ended
 def test_float64_that_is_enabled_only_while_the_step_is_traced(around):
     tx = optx.fused(optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(2.0**-30)))
 
     @jax.jit
     def change(p):  # too small for float32 to hold in a parameter
-        with jax.enable_x64():
+        with enable_x64():
             p = p.astype(np.float64)
             return (tx.step(p, p, tx.init(p))[0] - p).astype(np.float32)
 
     params = np.float32([[3, 4]])
     np.testing.assert_allclose(jax.jit(around(change))(params), -(2.0**-30) * params / 5, 1e-5)
-    assert calls(change.lower(params).as_text()) == 2
+    assert IS_OLD or calls(change.lower(params).as_text()) == 2
 
 
 OPERATIONS = {
@@ -150,7 +152,7 @@ def test_each_operation_treats_special_values_as_xla_does(name):
     state["rule"].slots["other"] = b
     steps = [jax.jit(tx.step).lower(a, a, state) for tx in (optx.fused(rule()), rule())]
     ours, theirs = (x.compile()(a, a, state)[1]["rule"].slots["result"] for x in steps)
-    assert calls(steps[0].as_text()) == 1
+    assert IS_OLD or calls(steps[0].as_text()) == 1
     np.testing.assert_allclose(ours, theirs, 1e-5)
     assert (np.signbit(ours) == np.signbit(theirs))[~np.isnan(theirs)].all()
 
@@ -163,6 +165,7 @@ FUNCTIONS = """
 """
 
 
+@needs_new_jax
 def test_no_release_of_jax_takes_a_function_out_of_the_loop():
     def everything(g, state, p):
         def result(name):
@@ -197,8 +200,8 @@ def test_many_leaves_and_chunks_in_place():
 
     step = jax.jit(tx.step, donate_argnums=(1, 2)).lower(grads, params, state)
     compiled = step.compile(DEFAULT_FUSIONS)
-    assert calls(step.as_text()) == 3  # the norm, and two batches of leaves
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.02 * params[0].nbytes
+    assert IS_OLD or calls(step.as_text()) == 3  # the norm, and two batches of leaves
+    assert IS_OLD or compiled.memory_analysis().temp_size_in_bytes < 0.02 * params[0].nbytes
     assert_agree(compiled(grads, params, state), expected)
 
 
@@ -217,7 +220,7 @@ def test_anywhere_in_a_chain_it_adds_no_state(around):
     tx, plain = around(optx.fused(optx.adam(0.1))), around(optx.adam(0.1))
     step = jax.jit(lambda p: train(tx, p, gradients(4))).lower(random_tree())
     assert_agree(step.compile()(random_tree()), train(plain, random_tree(), gradients(4)))
-    assert calls(step.as_text())
+    assert IS_OLD or calls(step.as_text())
 
 
 @pytest.mark.parametrize(
@@ -225,7 +228,7 @@ def test_anywhere_in_a_chain_it_adds_no_state(around):
 )
 def test_where_it_cannot_serve_it_is_the_same_program_as_inner(how):
     params, inner = random_tree(), optx.chain(optx.clip_by_global_norm(1.0), optx.adam(0.1))
-    split = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), PartitionSpec("x"))
+    split = NamedSharding(make_mesh((4,), ("x",), (AxisType.Auto,)), PartitionSpec("x"))
 
     def text(tx):
         step = jax.jit(lambda p: tx.step(p, p, tx.init(p)))
@@ -264,7 +267,7 @@ def test_a_linear_step_can_be_transposed():
 
 
 @pytest.mark.filterwarnings("ignore:fused leaves")
-@pytest.mark.parametrize("name", ["one case", "wide product"])
+@pytest.mark.parametrize("name", ["one case", pytest.param("wide product", marks=needs_new_jax)])
 def test_unusual_forms_of_known_primitives(name):
     class rule(optx.Rule):
         @staticmethod
@@ -279,6 +282,7 @@ def test_unusual_forms_of_known_primitives(name):
     np.testing.assert_array_equal(new, 2.0**40)
 
 
+@needs_new_jax
 def test_a_changed_rate_builds_nothing():
     def loops(rate):
         tx, params = optx.fused(optx.adamw(rate, b2=0.9 + rate, weight_decay=rate)), jnp.ones(3)
@@ -289,6 +293,7 @@ def test_a_changed_rate_builds_nothing():
     assert loops(0.01) == loops(0.02) != []
 
 
+@needs_new_jax
 def test_an_unknown_primitive_warns_once_and_goes_through_xla():
     class rule(optx.Rule):
         @staticmethod
@@ -304,6 +309,7 @@ def test_an_unknown_primitive_warns_once_and_goes_through_xla():
     assert "'atan' has no native form" in str(optx.summary(tx, params))
 
 
+@needs_new_jax
 def test_work_across_a_leaf_gives_no_warning_whatever_primitives_it_has():
     runner.warn_once.cache_clear()
     tx = optx.fused(optx.chain(optx.adaptive_grad_clip(1.0), optx.adam(0.1)))
@@ -323,6 +329,7 @@ def test_work_across_a_leaf_gives_no_warning_whatever_primitives_it_has():
         ("c++", "Windows"),
     ],
 )
+@needs_new_jax
 def test_without_a_working_compiler_it_warns_and_goes_through_xla(command, cause, monkeypatch):
     monkeypatch.setenv("CXX", command)
     if cause == "Windows":
@@ -335,6 +342,7 @@ def test_without_a_working_compiler_it_warns_and_goes_through_xla(command, cause
     assert re.search(cause, str(optx.summary(tx, params)))
 
 
+@needs_new_jax
 def test_summary_says_what_runs_natively():
     text = str(optx.summary(optx.fused(optx.accumulate(optx.muon(0.1), 2)), random_tree()))
     assert "runs natively on a CPU for 1 leaf (4): b" in text

@@ -15,6 +15,7 @@ from flax import nnx
 import optx
 from tests.helpers import assert_close
 from tests.rules.references import through_svd
+from tests.versions import needs_new_jax
 
 KEY = jax.random.key(0)
 LAYERS, FEATURES, HEADS, SIZE = 3, 6, 2, 5
@@ -141,6 +142,7 @@ def test_a_linen_transformer(use_bias, is_scanned):
 @pytest.mark.quick("biases-scanned")
 @each_block
 @each_bias
+@needs_new_jax  # and its Flax, for `num_kv_heads`
 def test_an_nnx_transformer_whose_heads_share_their_keys(use_bias, is_scanned):
     assert_reads(nnx_model(use_bias, is_scanned), flax_matrices(shared_heads=1))
 

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close, random_tree
+from tests.versions import make_mesh, needs_new_jax
 
 SPECS = {"replicated": P(), "rows": P("x"), "columns": P(None, "x")}
 SHAPES = dict.fromkeys(SPECS, (8, 8))
@@ -21,13 +22,14 @@ RULES = {
 
 
 def mesh_of(kind):
-    return jax.make_mesh((4,), ("x",), (AxisType[kind],))
+    return make_mesh((4,), ("x",), (AxisType[kind],))
 
 
 @pytest.mark.quick("muon-Auto-step", "soap-Auto-step")
 @pytest.mark.parametrize("view", ["step", "update", "eager"])
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("rule", RULES)
+@needs_new_jax  # on an older one, a matrix may take the sharding of another in its stack
 def test_matrices_of_one_shape_keep_their_shardings(rule, kind, view):
     tx, plain = RULES[rule](), random_tree(shapes=SHAPES)
     params = jax.device_put(plain, {k: NamedSharding(mesh_of(kind), x) for k, x in SPECS.items()})

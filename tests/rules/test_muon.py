@@ -9,6 +9,7 @@ import optx
 from optx._rules import newton_schulz
 from tests.helpers import assert_close, gradients, random_tree, train
 from tests.rules.references import through_svd
+from tests.versions import needs_new_jax
 
 ONE = jnp.ones(2)
 
@@ -151,6 +152,7 @@ def test_against_torch(shape, consistent_rms):
 @pytest.mark.parametrize(
     ("platform", "dtype"), [("cpu", "f32"), ("cuda", "f16"), ("tpu", "bf16")], ids=str
 )
+@needs_new_jax  # an older one lowers every platform's branch
 def test_each_platform_iterates_in_its_own_dtype(platform, dtype):
     def operands(tx):
         step = jax.jit(lambda g: tx.step(g, g, tx.init(g))).trace([jnp.ones((4, 4))] * 2)

@@ -148,14 +148,16 @@ def test_a_narrow_step(dtype):
 
 
 @pytest.mark.parametrize("name", ["transition_steps", "transition_begin"])
-def test_a_negative_length_or_start_is_refused(name):
+def test_a_negative_length_or_start_means_what_it_does_in_optax(name):
     for schedule, options in [
         (optx.linear_schedule, {"end_value": 0.0}),
         (optx.polynomial_schedule, {"end_value": 0.0, "power": 2.5}),
         (optx.exponential_decay, {"decay_rate": 0.5}),
     ]:
-        with pytest.raises(ValueError, match=name):
-            schedule(1.0, **options, **{"transition_steps": 5, name: -3})
+        options |= {"transition_steps": 5, name: -3}
+        ours, theirs = (f(1.0, **options) for f in (schedule, getattr(optax, schedule.__name__)))
+        for step in range(8):
+            assert ours(step) == pytest.approx(float(theirs(step)), abs=1e-6)
 
 
 def test_phases_of_no_steps_are_skipped():

@@ -10,6 +10,7 @@ import optx
 from benchmarks.shared import problems
 from tests.helpers import assert_close
 from tests.smooth.shared import every_method, watched
+from tests.versions import enable_x64
 
 rosenbrock = problems.STANDARD["rosenbrock"][0]
 
@@ -121,7 +122,7 @@ def test_a_failed_search_moves_nothing(tx):
 
 @every_method
 def test_float32_ends_by_itself(tx):
-    with jax.enable_x64(False), jax.numpy_dtype_promotion("strict"):
+    with enable_x64(False), jax.numpy_dtype_promotion("strict"):
         result = optx.minimize(lambda x: 1 + rosenbrock(x), jnp.zeros(30), tx, tolerance=0)
     assert result.steps < 300 and result.params.dtype == jnp.float32
     assert_close(result.params, np.ones(30), 0, 3e-3)

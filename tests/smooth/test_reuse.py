@@ -62,7 +62,13 @@ def test_a_change_in_any_part_of_the_loss_is_seen():
             assert result.params == now["x"]
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def with_a_custom_derivative(function):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(lambda x: (function(x), x), lambda x, g: (g * jax.grad(function)(x),))
+    return custom
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, with_a_custom_derivative])
 def test_the_data_is_not_kept(wrap):
     data = jnp.arange(7.0)
     optx.minimize(wrap(distance_to(data)), jnp.zeros(7), optx.sgd(0.5))

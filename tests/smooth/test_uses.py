@@ -18,6 +18,7 @@ import optx
 from optx._smooth.constraints import within_bounds
 from tests.helpers import assert_close
 from tests.smooth.shared import METHODS, every_method, watched
+from tests.versions import IS_OLD, enable_x64, make_mesh, shard_map
 
 START = {"w": np.linspace(0, 1, 24).reshape(8, 3), "b": np.float32(2), "n": 7}
 MINIMUM = {"w": np.ones((8, 3)), "b": 1, "n": 7}
@@ -38,7 +39,7 @@ def bowl(x):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 @every_method
 def test_sharded_parameters(tx, axis_type):
-    mesh = jax.make_mesh((4,), ("x",), (axis_type,))
+    mesh = make_mesh((4,), ("x",), (axis_type,))
     places = {"w": jax.NamedSharding(mesh, P("x")), "b": jax.NamedSharding(mesh, P())}
     params = jax.device_put({k: START[k] for k in places}, places)
     result = optx.minimize(loss, params, tx, tolerance=1e-5)
@@ -57,8 +58,9 @@ def test_a_problem_on_each_device(tx):
     def solve(target):
         return optx.minimize(lambda x: bowl(x - target + 1), 0 * target, tx).params
 
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
-    solve = jax.shard_map(solve, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
+    # JAX 0.5.3 cannot check a `while_loop`.
+    solve = shard_map(solve, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=not IS_OLD)
     assert_close(jax.jit(solve)(jnp.arange(8.0)), np.arange(8), 0, 1e-6)
 
 
@@ -215,7 +217,7 @@ def test_what_a_search_cannot_take():
 
 @every_method
 def test_it_lowers_for_accelerators(tx):
-    with jax.enable_x64(False):
+    with enable_x64(False):
         x, step = jnp.zeros(30), jax.jit(optx.make_step(bowl, tx))
         assert jax.export.export(step, platforms=["cuda", "tpu"])(x, tx.init(x)).nr_devices == 1
 
@@ -369,8 +371,9 @@ def test_a_loss_may_close_over_each_devices_data(tx, is_shared):
         result = optx.minimize(lambda x: mean(bowl(x - target + 1)), jnp.zeros(1), tx)
         return jnp.where(result.converged, result.params, target * jnp.nan)
 
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
-    solve = jax.shard_map(solve, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
+    # JAX 0.5.3 cannot check a `while_loop`.
+    solve = shard_map(solve, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=not IS_OLD)
     expected = np.full(4, 1.5) if is_shared else np.arange(4)
     assert_close(jax.jit(solve)(jnp.arange(4.0)), expected, 0, 1e-6)
 

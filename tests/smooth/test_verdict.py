@@ -12,6 +12,7 @@ from jax import lax
 import optx
 from benchmarks.shared import problems
 from tests.helpers import assert_close
+from tests.versions import enable_x64
 
 METHODS = {
     "lbfgs": optx.lbfgs(),
@@ -105,7 +106,7 @@ def solver(method):
 
 
 def in_all_units(method, dtype, name, start):
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         index, start = list(LOSSES).index(name), np.array(start, dtype)
         return [jax.device_get(solver(method)(index, start, unit)) for unit in UNITS]
 
@@ -150,7 +151,7 @@ def test_float32_regressions(method):
     a = rng.normal(size=(100, 50, 5)) * 10 ** rng.uniform(-2, 2, (100, 1, 5))
     b = (a @ rng.normal(size=(100, 5, 1)))[..., 0] + rng.normal(size=(100, 50))
     tx = METHODS[method]
-    with jax.enable_x64(False):
+    with enable_x64(False):
         result = jax.vmap(
             lambda a, b: optx.minimize(lambda x: squares(a @ x - b), jnp.zeros(5), tx)
         )(a, b)
@@ -197,7 +198,7 @@ def test_the_end_of_the_steps_is_not_claimed():
 )
 def test_a_first_order_rule_ends_by_itself(tx, dtype):
     data, basis = polynomial(TARGET) + NOISE, np.vander(CENTRED, 3, increasing=True)
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         result = optx.minimize(lambda x: squares(polynomial(x) - data), jnp.zeros(3), tx)
     assert result.converged and result.steps < 1000, result
     assert_close(

@@ -31,6 +31,7 @@ from tests.training.models import (
     small,
     small_loss,
 )
+from tests.versions import IS_OLD, make_mesh, needs_new_jax, set_mesh, shard_map
 
 ADAMW = optx.adamw(0.05, eps=1e-3)
 CLIPPED = optx.chain(optx.clip_by_global_norm(0.1), ADAMW)
@@ -176,6 +177,7 @@ MODELS = {
 @pytest.mark.quick("linen-second-axis-clip", "nnx-adamw")
 @pytest.mark.parametrize("tx", [ADAMW, CLIPPED], ids=["adamw", "clip"])
 @pytest.mark.parametrize("name", MODELS)
+@needs_new_jax
 def test_an_unchanged_flax_model_saves_memory(name, tx):
     x = random_tree(shapes=(4, 256))
     params, loss = MODELS[name](x)
@@ -194,7 +196,7 @@ def test_8_bit_state_finds_its_scales_with_the_norm_on_any_axis():
     tx = optx.chain(optx.clip_by_global_norm(1e9), optx.adam(0.1, state_dtype="int8"))
     grads = [random_tree(seed, shapes=(16, 20)) for seed in range(2)]
     assert not assert_ordinary(loss, tx, jnp.ones((20, 16)), grads)
-    assert passes(loss, tx, jnp.ones((20, 16)), grads[0]) == 2
+    assert IS_OLD or passes(loss, tx, jnp.ones((20, 16)), grads[0]) == 2
 
 
 def test_a_long_scan_over_tiny_parameters_is_left_alone():
@@ -216,6 +218,7 @@ def test_custom_derivatives_are_those_of_jax():
     assert not assert_ordinary(closing_over, ADAMW, small(), inputs(1))
 
 
+@needs_new_jax  # the XLA of JAX 0.5.3 merges the two draws under any `jit`
 def test_two_random_numbers_differ():
     def loss(p):
         return p, [lax.rng_uniform(0.0, 1.0, ()) for _ in range(2)]
@@ -321,9 +324,9 @@ def test_axis_name_averages(kind):
         both = getattr(jax, kind)(step, axis_name="data", in_axes=(None, None, 0))
         actual = jax.tree.map(lambda x: np.asarray(x)[1], both(*start, ids.reshape(2, 2)))
     else:
-        mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+        mesh = make_mesh((2,), ("data",), (AxisType.Auto,))
         specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
-        both = jax.shard_map(step, mesh=mesh, check_vma=kind == "shard_map", **specs)
+        both = shard_map(step, mesh=mesh, check_vma=kind == "shard_map", **specs)
         actual = jax.jit(both)(*start, ids)
     assert_close(actual, expected, 1e-4, 1e-5)
 
@@ -339,12 +342,13 @@ def test_replicas_do_not_drift_apart():
     assert replicated(axis_name="i").tolist() == [-0.5, -0.5]
 
 
+@needs_new_jax  # only the types of `shard_map` tell shards from replicas
 def test_shards_are_not_averaged():
     step = make_step(lambda p: lax.all_gather(p, "i").prod(), SGD, axis_name="i")
-    mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,))
+    mesh = make_mesh((2,), ("i",), (AxisType.Auto,))
     specs = {"mesh": mesh, "in_specs": P("i"), "out_specs": P("i")}
     with pytest.raises(ValueError, match="may be shards"):
-        jax.shard_map(lambda p: step(p, SGD.init(p))[0], **specs)(jnp.ones(2))
+        shard_map(lambda p: step(p, SGD.init(p))[0], **specs)(jnp.ones(2))
 
 
 def test_a_stack_that_is_split_by_layer():
@@ -353,6 +357,6 @@ def test_a_stack_that_is_split_by_layer():
 
     params, x = small(layers=4), *inputs(1)
     expected = ordinary_step(small_loss, SGD)(params, SGD.init(params), x)
-    with jax.set_mesh(jax.make_mesh((2,), ("layers",))), pytest.warns(UserWarning, match="whole"):
+    with set_mesh(make_mesh((2,), ("layers",))), pytest.warns(UserWarning, match="whole"):
         params = jax.device_put(params, P("layers"))
         assert_close(jax.jit(make_step(loss, SGD))(params, SGD.init(params), x), expected, 1e-4)

@@ -34,6 +34,7 @@ from tests.training.models import (
     small,
     small_loss,
 )
+from tests.versions import IS_OLD, make_mesh, needs_new_jax, set_mesh, shard_map
 from tests.wrappers import nestings
 
 ADAMW = optx.adamw(0.05, eps=1e-3)
@@ -82,7 +83,7 @@ CHAINS = {
 def test_tied_embeddings_around_a_stack_in_the_fewest_passes(name):
     (tx, expected), params = CHAINS[name], language_model()
     assert not assert_ordinary(language_loss, tx, params, BATCHES, tolerance=2e-4)
-    assert passes(language_loss, tx, params, TOKENS) == expected
+    assert IS_OLD or passes(language_loss, tx, params, TOKENS) == expected
 
 
 def test_scan_layers_alone_is_a_scan():
@@ -118,7 +119,7 @@ def test_narrow_state_gets_the_ordinary_steps_noise_and_blocks(layers, is_guarde
         run(f(loss, tx), params, tx.init(params), grads) for f in (make_step, ordinary_step)
     )
     assert_close(ours[:2], plain[:2])  # which leaves no room for a code or a weight to differ
-    assert passes(loss, tx, params, grads[0]) == (2 if is_guarded or layers == 16 else 1)
+    assert IS_OLD or passes(loss, tx, params, grads[0]) == (2 if is_guarded or layers == 16 else 1)
 
 
 def test_several_stacks_with_keys_outputs_shared_weights_and_aux():
@@ -161,6 +162,7 @@ def test_a_frozen_stack_with_lora_under_vmap_and_jit():
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@needs_new_jax  # on JAX 0.5.3, `jax.grad` itself gives NaN here
 def test_a_statistic_in_the_carry_is_not_differentiated(depth):
     """The norm of zero has no derivative, and every layer adds zero here."""
 
@@ -212,6 +214,7 @@ def test_layers_with_static_leaves_and_gates_too_small_for_a_warning():
     assert not assert_ordinary(loss, ADAMW, params, inputs(1))
 
 
+@needs_new_jax
 def test_a_loss_with_a_mutable_array_of_its_own():
     def loss(params, x):
         log, value = jax.new_ref(jnp.zeros(())), small_loss(params, x)
@@ -249,9 +252,11 @@ WHOLE = {
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_leaf_that_needs_its_whole_gradient_takes_the_ordinary_route(name):
     loss, tx, reason = WHOLE[name]
-    assert assert_ordinary(loss, tx, small(), inputs(2))
-    with pytest.warns(UserWarning, match=reason):
-        jax.eval_shape(make_step(loss, tx), small(), tx.init(small()), *inputs(1))
+    warned = assert_ordinary(loss, tx, small(), inputs(2))
+    assert bool(warned) != IS_OLD  # an old JAX has no other route
+    if warned:
+        with pytest.warns(UserWarning, match=reason):
+            jax.eval_shape(make_step(loss, tx), small(), tx.init(small()), *inputs(1))
 
 
 def test_a_weight_and_a_flush_reach_the_links():
@@ -273,7 +278,7 @@ def test_on_a_mesh(name, axis_type):
 
     tx, batches = CHAINS[name][0], [x[:4] for x in inputs(2)]
     expected = run(ordinary_step(small_loss, tx), small(), tx.init(small()), batches)
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), (axis_type,))):
+    with set_mesh(make_mesh((2,), ("data",), (axis_type,))):
         params = jax.device_put(small(), P(None, "data"))
         actual = run(
             make_step(loss, tx), params, tx.init(params), jax.device_put(batches, P("data"))
@@ -286,10 +291,10 @@ def test_under_shard_map():
     def loss(params, x):
         return jax.lax.pmean(small_loss(params, x), "data")
 
-    mesh, batches = jax.make_mesh((2,), ("data",), (AxisType.Auto,)), [x[:4] for x in inputs(2)]
-    step = jax.shard_map(
-        make_step(loss, CLIPPED), mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P()
-    )
+    mesh, batches = make_mesh((2,), ("data",), (AxisType.Auto,)), [x[:4] for x in inputs(2)]
+    # An old `shard_map` does not sum the gradients of shared parameters, so the step must.
+    step = make_step(small_loss, CLIPPED, axis_name="data") if IS_OLD else make_step(loss, CLIPPED)
+    step = shard_map(step, mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
     start = small(), CLIPPED.init(small())
     assert_close(
         run(step, *start, batches), run(ordinary_step(small_loss, CLIPPED), *start, batches), 1e-4
@@ -322,6 +327,7 @@ def test_without_jit_and_without_a_stack():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@needs_new_jax
 def test_no_array_as_large_as_the_stack_is_held(dtype):
     params, tx = small(dtype, layers=32, width=64), optx.skip_nonfinite(CLIPPED)
     step = jax.jit(make_step(small_loss, tx), donate_argnums=(0, 1))

@@ -22,6 +22,10 @@ from tests.helpers import (
     through_update,
 )
 from tests.training.models import TOKENS, WIDTH, block, language_model, ordinary_step, passes, run
+from tests.versions import IS_OLD, make_mesh, set_mesh, shard_map
+
+if IS_OLD:
+    pytest.skip("Rows needs JAX 0.10.2", allow_module_level=True)
 
 LENGTH = 20
 INDICES = [[3, -1, 3, 25], [0, 19, 20, -21], [3, 7, 7, 7], [5, 0, -17, 1]]
@@ -216,11 +220,9 @@ def test_on_a_mesh(kind, spec):
 
     table, step = random_tree(shapes=(8, WIDTH)), make_step(loss, CLIPPED)
     expected = run(step, table, CLIPPED.init(table), [TOKENS])
-    with jax.set_mesh(
-        jax.make_mesh((2,), ("data",), (AxisType.Auto if kind == "shard_map" else kind,))
-    ):
+    with set_mesh(make_mesh((2,), ("data",), (AxisType.Auto if kind == "shard_map" else kind,))):
         if kind == "shard_map":
-            step, spec = jax.shard_map(step, in_specs=(P(), P(), P("data")), out_specs=P()), P()
+            step, spec = shard_map(step, in_specs=(P(), P(), P("data")), out_specs=P()), P()
         table = jax.device_put(table, spec)
         actual = run(step, table, CLIPPED.init(table), [jax.device_put(TOKENS, P("data"))])
     assert_close(actual, expected)

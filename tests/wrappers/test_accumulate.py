@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ ONE = jnp.ones(2)
 SGD = optx.sgd(1.0)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def run(tx, grads, **extra):
     """The parameter after each call, from 0, and the last state."""
 

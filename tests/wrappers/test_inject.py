@@ -12,6 +12,7 @@ from flax import nnx
 
 import optx
 from tests.helpers import assert_close, gradients, random_tree, through_update, types
+from tests.versions import IS_OLD, nnx_data, nnx_update
 
 SGD, ZERO = optx.inject_hyperparams(optx.sgd), jnp.zeros(())
 RAMP = optx.linear_schedule(1.0, 0.0, 10)
@@ -110,10 +111,14 @@ def test_under_nnx():
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, SGD(1.0), wrt=nnx.Param)
     grads = jax.tree.map(jnp.ones_like, nnx.state(model))
-    optimizer.opt_state.hyperparams["learning_rate"][...] = 0.5
-    optimizer.update(model, grads)
-    optimizer.opt_state = nnx.data(optx.set_learning_rate(optimizer.opt_state, 0.25))
-    optimizer.update(model, grads)
+    rate = optimizer.opt_state.hyperparams["learning_rate"]
+    if IS_OLD:
+        rate.value = jnp.float32(0.5)
+    else:
+        rate[...] = 0.5
+    nnx_update(optimizer, model, grads)
+    optimizer.opt_state = nnx_data(optx.set_learning_rate(optimizer.opt_state, 0.25))
+    nnx_update(optimizer, model, grads)
     assert model.bias[0] == -0.75 and optx.get_learning_rate(optimizer.opt_state) == 0.25
 
 

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree
+from tests.versions import IS_OLD, make_mesh
 from tests.wrappers import nestings
 from tests.wrappers.windows import run, weighted
 
@@ -178,7 +179,7 @@ def test_a_guard_keeps_zero_over_zero_from_the_parameters():
 def test_diloco_warns_if_vmap_over_a_mesh_batches_its_counters(axes):
     tx, mesh = (
         optx.lookahead(optx.sgd(1.0), axis_name="i"),
-        jax.make_mesh((4,), ("x",), (AxisType.Auto,)),
+        make_mesh((4,), ("x",), (AxisType.Auto,)),
     )
     params = jax.device_put(jnp.ones((4, 2)), NamedSharding(mesh, P("x")))
     state_axes = jax.tree.map(lambda x: 0 if x.ndim else axes, tx.init(jnp.ones(2)))
@@ -186,7 +187,8 @@ def test_diloco_warns_if_vmap_over_a_mesh_batches_its_counters(axes):
     step = jax.vmap(tx.step, (0, 0, state_axes), (0, state_axes), "i", spmd_axis_name="x")
     with warnings.catch_warnings(record=True, action="always") as caught:
         text = jax.jit(step).lower(params, params, state).compile().as_text()
-    assert (text.count(" conditional(") > 1, bool(caught)) == (axes is None, axes is not None)
+    assert (text.count(" conditional(") > 1) == (axes is None)
+    assert bool(caught) == (axes is not None and not IS_OLD)  # the warning needs a new JAX
 
 
 @pytest.mark.parametrize(

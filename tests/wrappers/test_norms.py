@@ -6,6 +6,7 @@ from flax import nnx
 
 import optx
 from tests.helpers import VIEWS, assert_close, assert_same_bits, random_tree
+from tests.versions import nnx_update
 
 SHAPES = {"layers": [{"w": (4, 3), "b": (3,)}, {"w": (3, 3)}], "head": (3,)}
 PARAMS, GRADS = random_tree(0, shapes=SHAPES), random_tree(1, shapes=SHAPES)
@@ -75,7 +76,7 @@ def test_around_a_guard_it_shows_which_leaf_was_not_finite():
 def test_the_names_are_the_same_under_nnx():
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optx.record_norms(optx.sgd(0.1)), wrt=nnx.Param)
-    optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    nnx_update(optimizer, model, jax.tree.map(jnp.ones_like, nnx.state(model)))
     assert_close(
         norms_of(optx.metrics(optimizer.opt_state), "bias"), np.sqrt([3, 0.03, 0.03]).tolist()
     )

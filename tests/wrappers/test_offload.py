@@ -19,6 +19,7 @@ from tests.helpers import (
     recipe,
     train,
 )
+from tests.versions import needs_new_jax
 
 INNER = {
     "recipe": recipe(),
@@ -123,6 +124,7 @@ def test_offload_around_offload_is_refused():
         optx.offload(optx.chain(optx.offload(optx.adam(0.1)), optx.ema()))
 
 
+@needs_new_jax
 def test_pmap_cannot_keep_the_state_on_the_host_and_says_so():
     tx, params = optx.offload(optx.adam(0.1)), jnp.ones((4, 2))
     with pytest.warns(UserWarning, match="pmap"):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optx
@@ -18,6 +18,7 @@ from tests.helpers import (
     repeat,
     train,
 )
+from tests.versions import IS_OLD, make_mesh
 
 GRADS = gradients(14, shapes=(3,))
 START = random_tree(shapes=(3,))
@@ -106,9 +107,13 @@ def test_under_a_guard_momentum_overflows_nothing_and_spares_a_mask(view, state_
 @pytest.mark.parametrize("view", VIEWS)
 def test_split_state_with_replicated_parameters(view):
     tx = optx.lookahead(optx.sgd(0.1), 2, momentum=0.5, state_dtype="bfloat16")
-    params, grads = random_tree(), [g | {"b": None} for g in gradients(4)]
+    # On a CPU, JAX 0.5.3 compiles a tiny loop as one kernel, which crashes if a branch in it needs
+    # the device's index, as a sharded `iota` does. These leaves are too large for that.
+    shapes = {"w": (16, 16), "b": (16,)}
+    params = random_tree(shapes=shapes)
+    grads = [g | {"b": None} for g in gradients(4, shapes=shapes)]
     expected = train(tx, params, grads, view)[0]
-    mesh = jax.make_mesh((4,), ("data",))
+    mesh = make_mesh((4,), ("data",), (AxisType.Auto if IS_OLD else AxisType.Explicit,))
     params, grads = jax.device_put((params, grads), NamedSharding(mesh, P()))
     shardings = optx.state_shardings(tx, params, NamedSharding(mesh, P("data")))
     state = jax.device_put(tx.init(params), shardings)

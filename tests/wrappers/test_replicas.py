@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optx
+from tests import versions
 from tests.helpers import (
     VIEWS,
     after_steps,
@@ -21,6 +22,7 @@ from tests.helpers import (
     through_step,
     through_update,
 )
+from tests.versions import IS_OLD, make_mesh, needs_new_jax
 
 REPLICAS, STEPS, PERIOD = 4, 9, 3
 START = random_tree(shapes=(5,))
@@ -66,14 +68,15 @@ def vmap(function):
     return jax.jit(jax.vmap(function, axis_name="replica"))
 
 
-def shard_map(function, check_vma=True):
+# JAX 0.5.3 cannot check a scan whose carry starts as a scalar constant.
+def shard_map(function, check_vma=not IS_OLD):
     def on_one(*shards):
         results = function(*jax.tree.map(lambda x: x[0], shards))
         return jax.tree.map(lambda x: x[None], results)
 
-    mesh, spec = jax.make_mesh((REPLICAS,), ("replica",), (AxisType.Auto,)), P("replica")
+    mesh, spec = make_mesh((REPLICAS,), ("replica",), (AxisType.Auto,)), P("replica")
     return jax.jit(
-        jax.shard_map(on_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
+        versions.shard_map(on_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
     )
 
 
@@ -171,10 +174,11 @@ def test_a_guard_that_would_stop_the_clock_is_refused():
         run(tx, GRADS)
 
 
+@needs_new_jax
 def test_one_copy_of_the_parameters_is_refused():
-    mesh, tx = jax.make_mesh((REPLICAS,), ("replica",), (AxisType.Auto,)), diloco(fast())
+    mesh, tx = make_mesh((REPLICAS,), ("replica",), (AxisType.Auto,)), diloco(fast())
 
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P("replica")), out_specs=P())
+    @versions.shard_map(mesh=mesh, in_specs=(P(), P("replica")), out_specs=P())
     def step(params, batch):
         grads = jax.grad(lambda p: jnp.sum(p * batch))(params)
         return tx.step(grads, params, tx.init(params))[0]

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,11 +8,12 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_same_bits, is_finite
+from tests.versions import IS_OLD, make_mesh, shard_map
 
 INNER = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(0.01), optx.ema(0.9))
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def run(tx, grads, **extra):
     """The last parameters and state, and every step's metrics."""
 
@@ -138,10 +141,11 @@ def test_devices_agree_when_one_of_them_sees_a_spike(by):
     grads, values = noise(60), np.abs(noise(60, 1)[:, :4])
     (grads if by == "norm" else values)[50, 2] = 1e3
 
-    @jax.shard_map(
-        mesh=jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,)),
+    @shard_map(
+        mesh=make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,)),
         in_specs=(P("data"), P(None, "data"), P(None, "data")),
         out_specs=P("data"),
+        check_vma=not IS_OLD,  # JAX 0.5.3 cannot check a carry that starts as a scalar constant
     )
     def train(params, grads, values):
         def step(carry, inputs):

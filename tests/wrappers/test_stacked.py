@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import VIEWS, assert_close, assert_same_bits, gradients, random_tree, train
 from tests.training.models import assert_ordinary, inputs, passes, small, small_loss
+from tests.versions import IS_OLD, make_mesh, set_mesh
 
 SHAPES = {"w": (3, 4, 5), "b": (3, 5)}
 LOWER = np.array([True, True, False])
@@ -135,7 +137,7 @@ def test_all_of_it_under_make_step():
         optx.record_norms(inner, "all", True),
     ):
         assert not assert_ordinary(small_loss, tx, small(), inputs(2))
-        assert passes(small_loss, tx, small(), *inputs(1)) == 2
+        assert IS_OLD or passes(small_loss, tx, small(), *inputs(1)) == 2
 
 
 @pytest.mark.parametrize(
@@ -214,8 +216,8 @@ def test_layers_thaw_on_an_injected_schedule(around):
 
 def test_a_group_of_stacks_that_are_sharded_differently():
     tx = optx.record_norms(optx.sgd(0.5), "all", stacked=True)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
-        params = jax.device_put([jnp.ones((4, 2))] * 2, [jax.P("x"), jax.P(None, "x")])
+    with set_mesh(make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        params = jax.device_put([jnp.ones((4, 2))] * 2, [P("x"), P(None, "x")])
         state = jax.jit(tx.step)(params, params, tx.init(params))[1]
     assert_close(optx.metrics(state)["record_norms/all/grad_norm"], np.full(4, 2.0))
 

@@ -13,11 +13,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from optx._arrays.backends.base import Backend
 from optx._arrays.branching import branch, select
 from optx._arrays.squares import two_scale_norm
+from optx._versions import optimization_barrier
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def from_a_vector(x: Array) -> Array:
     XLA merges kernels of one shape only if they share an operand that is not a scalar. This gives
     small leaves such an operand.
     """
-    return lax.optimization_barrier(jnp.stack([x, x]))[0]
+    return optimization_barrier(jnp.stack([x, x]))[0]
 
 
 def idle_first(condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:

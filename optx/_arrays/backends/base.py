@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from optx._arrays.branching import Cond, branch
 from optx._arrays.rounding import GOLDEN
-from optx._arrays.sharding import varying_axes
 from optx._arrays.squares import Norm, one_pass_norm, one_sum_norm
 from optx._config.arguments import Tree
+from optx._versions import optimization_barrier, varying_axes
 
 T = TypeVar("T")
 Reduction: TypeAlias = Callable[[Array], Array]
@@ -40,7 +40,7 @@ def behind_barrier(function: Callable[[], T]) -> T:
     # Under `shard_map`, JAX 0.10.2 types all the results of a barrier as varying if any operand is.
     # So arrays that vary along different axes get separate barriers. JAX 0.11.2 does not need this.
     for axes in dict.fromkeys(map(varying_axes, leaves)):
-        alike = lax.optimization_barrier(
+        alike = optimization_barrier(
             {i: x for i, x in enumerate(leaves) if varying_axes(x) == axes}
         )
         leaves = [alike.get(i, x) for i, x in enumerate(leaves)]
@@ -58,7 +58,7 @@ def split_key(key: Array, count: int) -> list[Array]:
     would then be alike, and it would compile one for every leaf in place of one for every shape.
     """
     offsets = GOLDEN * np.arange(1, count + 1, dtype=np.uint32)
-    return [key + offset for offset in lax.optimization_barrier(list(offsets))]
+    return [key + offset for offset in optimization_barrier(list(offsets))]
 
 
 @dataclasses.dataclass(frozen=True)

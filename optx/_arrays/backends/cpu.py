@@ -23,12 +23,13 @@ from optx._arrays.rounding import GOLDEN
 from optx._arrays.sharding import is_explicit
 from optx._arrays.squares import Norm, one_pass_norm, rescale_for, tiny_joined
 from optx._config.arguments import Tree, is_traced
+from optx._versions import optimization_barrier
 
 _LARGE = 2**16  # elements; smaller leaves are better run side by side
 
 
 def _is_large(x: Array) -> bool:
-    return not jax.export.is_symbolic_dim(x.size) and x.size > _LARGE
+    return isinstance(x.size, int) and x.size > _LARGE
 
 
 def is_worth_waiting_for(x: Array) -> bool:
@@ -49,9 +50,9 @@ def add_dependency(earlier: list[Array], x: Array) -> Array:
     if not numbers:
         return x
     # The barriers keep XLA from recomputing those elements, or testing them in the next loop.
-    corners = [y[(0,) * y.ndim] for y in lax.optimization_barrier(lax.stop_gradient(numbers))]
+    corners = [y[(0,) * y.ndim] for y in optimization_barrier(lax.stop_gradient(numbers))]
     probe = sum(y.real.astype(jnp.float32) for y in corners)
-    never = lax.optimization_barrier((probe < 0) & (probe > 0))
+    never = optimization_barrier((probe < 0) & (probe > 0))
     return jnp.where(never, 0, x)
 
 
@@ -102,7 +103,7 @@ def _sum_for_one(x: Array, rescale: Array | None, earlier: list[Array]) -> Array
     if rescale is not None or is_narrow(x):
         # Without the barrier, XLA would share the widened array or the broadcast factor with other
         # work, and so write it out.
-        x, rescale = lax.optimization_barrier((x, rescale))
+        x, rescale = optimization_barrier((x, rescale))
     return jnp.sum(square(widen(x) if rescale is None else widen(x) * rescale))
 
 
@@ -111,7 +112,7 @@ def in_a_branch(function: Callable[[], Tree]) -> Tree:
 
     A barrier would not do, since XLA removes those before it fuses loops.
     """
-    always = lax.optimization_barrier(True)
+    always = optimization_barrier(True)
     return lax.cond(always, function, lambda: jax.tree.map(jnp.zeros_like, function()))
 
 
@@ -122,7 +123,7 @@ def read_as_bits(x: Array, index: Array, axis: int) -> Array:
     """
     if not _is_half(x):
         return read_layer(x, index, axis)
-    x, index = lax.optimization_barrier((x, index))  # so that the cast stays inside the loop
+    x, index = optimization_barrier((x, index))  # so that the cast stays inside the loop
     return read_layer(x.view(jnp.uint16), index, axis).view(x.dtype)
 
 

@@ -15,10 +15,11 @@ from optx._arrays.backends.accelerators import GPU, TPU
 from optx._arrays.backends.base import Backend, Reduction
 from optx._arrays.branching import branch, select
 from optx._arrays.scopes import Mark, scope
-from optx._arrays.sharding import is_explicit, varying_axes
+from optx._arrays.sharding import is_explicit
 from optx._arrays.squares import Norm
 from optx._config.arguments import Tree, is_traced
 from optx._trees.leaves import Arrays
+from optx._versions import varying_axes
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ def joint_norm(arrays: list[Array], together: bool = True, in_passing: bool = Fa
         return _joint_norm(arrays, together, in_passing)
 
 
-@jax.jit(static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _joint_norm(arrays: list[Array], together: bool, in_passing: bool) -> Norm:
     return dispatch(lambda end: end.passing_norm if in_passing else end.norm, arrays, together)
 
@@ -85,7 +86,7 @@ def leaf_keys(key: Array, leaves: Collection[int]) -> Arrays:
     return dict(zip(leaves, _split_key(key, len(leaves)))) if leaves else {}
 
 
-@jax.jit(static_argnums=1)
+@functools.partial(jax.jit, static_argnums=1)
 def _split_key(key: Array, count: int) -> list[Array]:
     return dispatch(lambda backend: backend.split_key, key, count)
 

@@ -19,7 +19,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -27,6 +26,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from optx._compile.jaxprs import Atom, has_axes, type_of
 from optx._compile.stages import LeafFunction
+from optx._versions import POWER_FLUSHES_BASE
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 # The type of a value in a loop. In memory it is the same, except for bfloat16.
@@ -65,7 +65,7 @@ _INTEGERS = {
 }
 _LIBRARY = "sqrt floor ceil exp exp2 expm1 log1p log2 tanh sin cos erf"
 # From JAX 0.12.2 on, XLA takes the subnormal base of a power for zero.
-_BASE = "flushed({0})" if jax.__version_info__ >= (0, 12, 2) else "{0}"
+_BASE = "flushed({0})" if POWER_FLUSHES_BASE else "{0}"
 # {f} is the suffix of a C function for this type.
 _FLOATS = {name: f"__builtin_{name}{{f}}({{0}})" for name in _LIBRARY.split()} | {
     "abs": "__builtin_fabs{f}({0})",

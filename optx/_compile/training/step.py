@@ -25,11 +25,9 @@ from optx._compile.jaxprs import (
     evaluate,
     has_side_effects,
     link_of,
-    name_of,
+    mentions,
     read,
-    scopes_of,
     type_of,
-    within,
 )
 from optx._compile.training.gradient import (
     Gradient,
@@ -66,8 +64,7 @@ class WholeStep:
 
     def uses(self, *names: str) -> bool:
         """Whether the name of any primitive or optx scope in the gradient has such a prefix."""
-        eqns = (eqn for outer in self._gradient.program.eqns for eqn in within(outer))
-        return any(x.startswith(names) for eqn in eqns for x in (name_of(eqn), *scopes_of(eqn)))
+        return mentions(self._gradient.program.eqns, names)
 
     def __call__(self, finish: Finish, old: Tree) -> tuple[Tree, Tree]:
         """Runs the gradient and `finish`, and returns the result of `finish` and the loss's output.

@@ -42,6 +42,7 @@ from optx._core.transformation import Transformation
 from optx._stored import is_builtin
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, pick
+from optx._versions import require_rewriting
 
 T = TypeVar("T")
 _Results = dict[int, tuple[Array, Stored]]  # each leaf's update, and its new slots
@@ -419,6 +420,7 @@ class _BoundRule:
 
     def _steps_by_row(self, state: RuleState, i: int) -> bool:
         """Traces the rule on one leaf, to see that no row's step depends on another's gradient."""
+        require_rewriting(f"{self.rule._name}, on shards under shard_map,")
         from optx._compile.rows import is_row_wise
 
         leaf = pick(self.leaves, [i])

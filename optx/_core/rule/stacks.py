@@ -31,11 +31,11 @@ from jax.typing import DTypeLike
 from optx._arrays.backends.base import Backend
 from optx._arrays.backends.dispatch import dispatch
 from optx._arrays.dtypes import cast
-from optx._arrays.sharding import varying_axes
 from optx._compile.meshes import if_compiled_for, propagate_backward, propagate_forward
 from optx._config.arguments import Tree
 from optx._core.rule.hooks import Hyper, Matrices, RuleHooks
 from optx._core.rule.kernels import jit_if_builtin
+from optx._versions import CAN_REWRITE, varying_axes
 
 # Padding is multiplied like any matrix, and sent back to every replica, so it has a limit.
 _MAX_DEVICES_PER_MATRIX = 8
@@ -47,6 +47,8 @@ def mesh_of(x: Array) -> AbstractMesh:
 
 def usable_mesh(x: Array, given: AbstractMesh | None) -> AbstractMesh | None:
     """The mesh of `x`, else that of `jax.set_mesh`, else `given`, if the compiler controls it."""
+    if not CAN_REWRITE:
+        return None
     for mesh in (mesh_of(x), jax.sharding.get_abstract_mesh()):
         if not mesh.empty:
             return mesh if mesh.are_all_axes_auto and mesh.size > 1 and _is_free(mesh) else None
@@ -192,7 +194,7 @@ def _in_stacks(
     members = [[x.reshape(-1, *x.shape[-2:]) for x in jax.tree.leaves(task)] for task in group]
     counts, size = [len(first) for first, *_ in members], math.prod(firsts[0].shape[-2:])
     spread, dtype = Spread.of(sum(counts), mesh), _dtype_for(firsts[0], chosen, backend)
-    limit = 1 if jax.export.is_symbolic_dim(size) else max(1, backend.stack_size // size)
+    limit = max(1, backend.stack_size // size) if isinstance(size, int) else 1  # if symbolic
     height = _height(sum(counts), spread.devices, limit)
     pieces, earlier = collections.defaultdict(list), list[Array]()
     for spans in _spans(counts, height):
