@@ -22,7 +22,8 @@ def test_the_contract_suite_covers_every_public_transformation():
 
 
 def test_nothing_is_public_by_accident():
-    assert {name for name in vars(optx) if not name.startswith("_")} == set(optx.__all__)
+    public = {name for name in vars(optx) if not name.startswith("_")}
+    assert public - {"compat"} == set(optx.__all__)  # that module appears once it is imported
     for tx in (optx.scale_by_adam(), *(make(0.1) for make in catalog.PUBLIC.values())):
         methods = {name for name in dir(tx) if name[0] != "_"} - set(vars(tx))
         assert methods <= {"init", "update", "step"} | (
