@@ -10,16 +10,18 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, Union
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Tree: TypeAlias = Any  # any pytree
 Schedule = Callable[[Any], Any]
-Scalar: TypeAlias = chex.Numeric
+if TYPE_CHECKING:  # a checker cannot follow arithmetic on a union of numbers and arrays
+    Scalar: TypeAlias = Any
+else:
+    Scalar = Union[jax.Array, np.ndarray, np.bool_, np.number, float, int]  # noqa: UP007
 Scheduled: TypeAlias = Scalar | Schedule
 
 # A check takes a label such as "adamw: b1" and a value, and returns the value to keep.
