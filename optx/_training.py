@@ -22,7 +22,7 @@ from optx._arrays.sharding import axis_names, split_axes, sum_over_shards, untra
 from optx._config.arguments import AxisName, Tree
 from optx._core.chain import as_link
 from optx._core.checker import TO_RESUME, Trait, frozen_at_once
-from optx._core.edge import KEYWORDS, conjugated, is_equinox_setting, trainable
+from optx._core.edge import KEYWORDS, conjugated, differentiated
 from optx._core.plan import Plan
 from optx._core.rows import Rows, checked_indices
 from optx._core.transformation import Transformation
@@ -113,7 +113,7 @@ class _TrainingStep:
 
     def step(self, params: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree, Tree]:
         layout, axis_name = Layout(params), self._axis_name
-        plan = self._tx._plan(layout, _trained(layout)).plan
+        plan = self._tx._plan(layout, differentiated(layout)).plan
         # No link reads the gradient of a leaf that the very first one freezes.
         arrays = without(plan.params, frozen_at_once(plan.route))
         scale = scale_loss(1.0, state) if self._is_scaled else None
@@ -212,15 +212,6 @@ def _step_class() -> Any:
     from optx._compile.training.step import WholeStep
 
     return WholeStep
-
-
-def _trained(layout: Layout) -> Arrays:
-    """The leaves to differentiate.
-
-    A Python float is left out if an Equinox module holds it, since it is then a setting.
-    """
-    arrays = trainable(layout)
-    return without(arrays, [i for i in arrays if is_equinox_setting(layout, i)])
 
 
 def _check_no_drift(plan: Plan) -> None:

@@ -83,17 +83,20 @@ def explicit_axes(mesh: AbstractMesh) -> tuple[Hashable, ...]:
 
 
 def current_mesh() -> Any:
-    """The mesh that is in force. Until then, only its abstract form can be had."""
+    """The mesh that is in force. Before JAX 0.8.2, only its abstract form can be had."""
     return jax.sharding.get_mesh() if _VERSION >= (0, 8, 2) else jax.sharding.get_abstract_mesh()
 
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Until then, a mesh that is in force cannot be lifted."""
+    """A context with no mesh in force. Before JAX 0.8.2 a mesh cannot be lifted, so it stays."""
     return jax.set_mesh(None) if _VERSION >= (0, 8, 2) else contextlib.nullcontext()
 
 
 def within_reach(x: Array, like: Array) -> Array:
-    """Until then, `x` must join `like` before any work on it, in case a mesh is in force."""
+    """Returns `x`, on devices where it can be computed with.
+
+    Before JAX 0.8.2 `without_mesh` does nothing, so under a mesh `x` moves to where `like` is.
+    """
     if _VERSION >= (0, 8, 2) or any(isinstance(y, jax.core.Tracer) for y in (x, like)):
         return x
     return x if current_mesh().empty else jax.device_put(x, like.sharding)
@@ -105,7 +108,7 @@ def within_reach(x: Array, like: Array) -> Array:
 def manual_axes() -> tuple[Hashable, ...]:
     """The axes of any `pmap` or `shard_map` around the caller.
 
-    Until then `pmap` has no mesh, and its axes cannot be told from the named ones of a `vmap`.
+    Before JAX 0.8 `pmap` has no mesh, and its axes cannot be told from a `vmap`'s named ones.
     """
     if _VERSION >= (0, 8):
         return jax.sharding.get_abstract_mesh().manual_axes
@@ -123,7 +126,7 @@ Ref: Any = jax.Ref if _VERSION >= (0, 7, 2) else _NoRef
 
 
 def is_host_type(kind: Any) -> bool:
-    """Whether the type of an array says that it is in host memory. Until then, none does."""
+    """Whether the type of an array says that it is in host memory. Before JAX 0.7.2, none does."""
     return _VERSION >= (0, 7, 2) and getattr(kind, "memory_space", None) == jax.memory.Space.Host
 
 
@@ -143,7 +146,10 @@ def axis_size(name: Hashable) -> int:
 
 
 def optimization_barrier(tree: Any) -> Any:
-    """Until then, `shard_map` may fail to check a barrier that holds only scalar constants."""
+    """`lax.optimization_barrier`, made safe under `shard_map`.
+
+    Before JAX 0.6.2 that may fail on a barrier of scalar constants alone, so a vector joins them.
+    """
     if _VERSION >= (0, 6, 2) or not manual_axes():
         return lax.optimization_barrier(tree)
     return lax.optimization_barrier((tree, np.zeros(2, np.int32)))[0]

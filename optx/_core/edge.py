@@ -84,6 +84,14 @@ def trainable(layout: Layout) -> Arrays:
     return {i: _as_array(leaf) for i, leaf in layout.select(is_trainable).items()}
 
 
+def differentiated(layout: Layout) -> Arrays:
+    """The leaves that a loss is differentiated by.
+
+    A Python float is left out if an Equinox module holds it, since it is then a setting.
+    """
+    return {i: x for i, x in trainable(layout).items() if not is_equinox_setting(layout, i)}
+
+
 def is_equinox_setting(layout: Layout, i: int) -> bool:
     """Whether a leaf is a Python number in an Equinox module, such as a rate of dropout."""
     if is_array(layout.leaves[i]):

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optx._arrays.arithmetic import refusing_derivative
 from optx._arrays.dtypes import is_narrow
 from optx._config.arguments import Tree
 from optx._core.checker import ALTERS, Effect, Tag, Trait, leaves_meeting
@@ -108,14 +108,10 @@ def check_value(method: Link, plan: Plan, leaves: Arrays) -> None:
         )
 
 
-@jax.custom_jvp
 def not_differentiable(tree: Tree) -> Tree:
-    return tree
-
-
-@not_differentiable.defjvp
-def _refuse(*_: object) -> NoReturn:
-    raise TypeError(
+    """Returns `tree`, and refuses a derivative that would have to pass through it."""
+    return refusing_derivative(
+        tree,
         "lbfgs, ssbroyden and minimize cannot be differentiated. Use jax.lax.stop_gradient on "
-        "their inputs, or jax.lax.custom_root to differentiate the minimum implicitly."
+        "their inputs, or jax.lax.custom_root to differentiate the minimum implicitly.",
     )

@@ -6,17 +6,13 @@ from jax import Array
 from optx._arrays.dtypes import standard_promotion
 from optx._config.arguments import Tree
 from optx._core.checker import Effect, Trait, leaves_meeting
-from optx._core.edge import is_equinox_setting, trainable
+from optx._core.edge import differentiated
 from optx._core.flow import STEP, Flow
 from optx._core.transformation import Transformation
 from optx._smooth.method import QuasiNewton, box_for, descent
 from optx._smooth.vectors import Vector
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, map_leaves, pick, without
-
-
-def differentiated(layout: Layout) -> Arrays:
-    return {i: x for i, x in trainable(layout).items() if not is_equinox_setting(layout, i)}
 
 
 def within_bounds(tx: Transformation, params: Tree, state: Tree, *, projects: bool = False) -> Tree:

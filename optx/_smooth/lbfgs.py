@@ -91,7 +91,8 @@ class lbfgs(QuasiNewton):
 
     def _learn(self, memory: Memory, secant: Secant) -> Memory:
         size = self.memory_size
-        row = jnp.where(secant.is_usable, lax.rem(memory.age, jnp.int32(size)), size + 1)  # or none
+        # A pair that cannot be used gets a row past the end, so that writing it does nothing.
+        row = jnp.where(secant.is_usable, lax.rem(memory.age, jnp.int32(size)), size + 1)
 
         def put(stack: Array, x: Array) -> Array:
             return stack.at[row].set(x, mode="drop")

@@ -11,10 +11,9 @@ from optx._arrays.dtypes import cast, wide_dtype
 from optx._config.arguments import Scalar, Tree, Whole, Within
 from optx._core.chain import as_link
 from optx._core.checker import Effect, Trait, leaves_meeting
-from optx._core.edge import is_equinox_setting
+from optx._core.edge import differentiated, is_equinox_setting
 from optx._core.transformation import Transformation
 from optx._smooth.checks import check_dtypes, check_not_integer
-from optx._smooth.constraints import differentiated
 from optx._smooth.result import Minimum
 from optx._smooth.solve import Problem
 from optx._trees.layout import Layout

@@ -171,7 +171,7 @@ class Injected(Transformation):
         with jax.ensure_compile_time_eval():  # so that no tracer is cached
             states = self._schedule_states()
             values = {k: self._own_value(k, 0, states, float, {}) for k in self._injected}
-            # As NumPy's, the numbers are checked against their ranges, which JAX's never are.
+            # The numbers go in as NumPy values, since a JAX array is not checked against its range.
             arrays = {k: x for k, x in self._injected.items() if isinstance(x, Array)}
             return self._build(jax.tree.map(_without_device, values) | arrays)
 
