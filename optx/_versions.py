@@ -168,3 +168,12 @@ def visit_nodes(tree: Any, visit: Callable[[jax.tree_util.KeyPath, Any], bool]) 
                     enter((*keys, *own), child)
 
     enter((), tree)
+
+
+# Until 0.6
+
+
+def require_known_shards(axes: tuple[Hashable, ...], feature: str) -> None:
+    """Refuses `shard_map`'s axes, along which an older JAX cannot tell a shard from a copy."""
+    if set(axes) & set(_axes_of_type(jax.sharding.get_abstract_mesh(), AxisType.Manual)):
+        _require((0, 6), feature)

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from optx._config.arguments import Tree
@@ -186,7 +187,7 @@ def owners(state: Tree, layout: Layout, params: Arrays) -> list[int | None]:
         candidates = (positions[ending] for ending in endings if ending in positions)
         return next((i for i in candidates if is_reduction(shape, params[i].shape)), None)
 
-    return [owner(path, jnp.shape(x)) for path, x in flatten_with_paths(state) if x is not None]
+    return [owner(path, np.shape(x)) for path, x in flatten_with_paths(state) if x is not None]
 
 
 def bookkeeping(state: Tree) -> set[Path]:

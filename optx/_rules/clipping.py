@@ -17,7 +17,7 @@ from optx._arrays.backends.dispatch import reduce
 from optx._arrays.counters import at_step, counter, safe_increment
 from optx._arrays.dtypes import scalar_dtype, standard_promotion
 from optx._arrays.norm import branchless_norm, norm_of
-from optx._arrays.sharding import cast_like, on_device, vary_like
+from optx._arrays.sharding import axis_names, cast_like, on_device, vary_like
 from optx._arrays.slots import Slots
 from optx._arrays.squares import Norm, far_from_one
 from optx._config.arguments import AxisName, Bound, NonNegative, Scheduled, Tree, Within
@@ -35,6 +35,7 @@ from optx._core.transformation import Transformation
 from optx._rules.layers import is_like_torch, readings, shapes_by_path
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_trainable
+from optx._versions import require_known_shards
 
 
 def global_norm(updates: Tree) -> Array:
@@ -91,6 +92,7 @@ class clip_by_global_norm(Transformation):
 
     def _bind(self, plan: Plan, leaves: Arrays) -> Node:
         plan.declare_axes(self.axis_name)
+        require_known_shards(axis_names(self.axis_name), "A clip's axis_name under shard_map")
 
         def init(params: Arrays) -> ClipState:
             grad_norm = jnp.zeros((), scalar_dtype(params.values()))

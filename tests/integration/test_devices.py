@@ -20,7 +20,7 @@ from tests.helpers import (
     through_step,
     train,
 )
-from tests.versions import make_mesh, needs_new_jax, shard_map
+from tests.versions import make_mesh, shard_map
 
 SHAPES = {"rows": (64, 32), "columns": (32, 64), "copied": (32,)}
 SPECS = {"rows": P("data"), "columns": P(None, "data"), "copied": P()}
@@ -85,7 +85,6 @@ def test_split_state_with_replicated_parameters(axis_type, view):
     assert_matches_one_device(tx, params, state)
 
 
-@needs_new_jax  # without types, a replicated leaf counts once for each device
 def test_shard_map_clips_by_the_global_norm():
     tx = optx.skip_nonfinite(recipe(axis_name="data"), axis_name="data")
     shardings, specs = on_mesh(AxisType.Auto, SPECS), optx.state_shardings(tx, PARAMS, SPECS)

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import assert_close, random_tree
-from tests.versions import make_mesh, needs_new_jax
+from tests.versions import IS_OLD, make_mesh
 
 SPECS = {"replicated": P(), "rows": P("x"), "columns": P(None, "x")}
 SHAPES = dict.fromkeys(SPECS, (8, 8))
@@ -29,7 +29,6 @@ def mesh_of(kind):
 @pytest.mark.parametrize("view", ["step", "update", "eager"])
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("rule", RULES)
-@needs_new_jax  # on an older one, a matrix may take the sharding of another in its stack
 def test_matrices_of_one_shape_keep_their_shardings(rule, kind, view):
     tx, plain = RULES[rule](), random_tree(shapes=SHAPES)
     params = jax.device_put(plain, {k: NamedSharding(mesh_of(kind), x) for k, x in SPECS.items()})
@@ -39,7 +38,9 @@ def test_matrices_of_one_shape_keep_their_shardings(rule, kind, view):
     else:
         results = (jax.jit(tx.step) if view == "step" else tx.step)(params, params, state)
     for new, old in zip(jax.tree.leaves(results), jax.tree.leaves((params, state))):
-        assert not old.ndim or new.sharding.is_equivalent_to(old.sharding, old.ndim)
+        # An older JAX may choose to shard what was replicated, as it does for Optax's Muon.
+        is_free = not old.ndim or (IS_OLD and old.sharding.is_fully_replicated)
+        assert is_free or new.sharding.is_equivalent_to(old.sharding, old.ndim)
 
 
 @pytest.mark.quick("muon-Auto-jit")
