@@ -52,6 +52,10 @@ def make_step(
     A keyword goes to `loss` if that names it, and to the links if one reads it. The step supplies
     `value=`, `grad=` and `value_fn=` itself, and applies `scale_loss` if `tx` has a `loss_scale`.
 
+    Parameters outside the stacks, and those of a long scan over tiny entries, get an ordinary
+    gradient. There is a third pass only if one norm depends on another, as when both the gradients
+    and the updates are clipped.
+
     Args:
         loss: A function from the parameters and any other arguments to a real scalar.
         tx: The optimizer, from optx or from Optax.

@@ -79,6 +79,24 @@ def carry_over(
     From torch's come the moments and step counts. Its rate and options are compared with the new
     chain's, as far as `new_state` shows them.
 
+    Some changes need more care:
+
+    - A new rule needs `strict=False` if it keeps the old rule's moments for a leaf, as `muon` does
+      for a bias, or takes only some of the leaves. So does a rule that gains or loses a slot, and
+      an `accumulate` that changes `weighted` while gradients wait.
+    - A state does not say which rule made it. If you name your links, give a new rule a new name,
+      or it gets the old one's slots.
+    - When you remove `inject_hyperparams`, a pinned rate stays pinned, but a rate that you assigned
+      to `hyperparams` is an error.
+    - With `resize`, new rows share the leaf's age. SOAP's bases cannot be resized.
+    - From `optax.lookahead`, pass `tx.init(params.slow)` as the new state, and train `params.fast`.
+    - torch's parameters need a `partition` group each if their step counts differ.
+    - If torch's rate differs, as after `ReduceLROnPlateau`, write that rate in your code or pin it.
+      If your own loop set the rate, or `SGD` had a scheduler, pass `set_step(tx.init(params), n)`
+      as the new state after `n` steps.
+    - torch's second moment of a complex parameter cannot be carried, since it has one for each
+      part.
+
     Args:
         old_state: The old state, or a whole checkpoint that holds it. It may be the plain dicts
             that Orbax and Flax restore without a target.

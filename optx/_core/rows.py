@@ -36,6 +36,15 @@ class Rows(_Fields, metaclass=PickledByName):
     They add up by `concatenate` or `all_gather(..., tiled=True)`. So that `psum` or a plain sum
     raises, and does not add the indices, their leaf has a dtype with no arithmetic.
 
+    Element-wise rules, clips, guards, groups and 16- or 8-bit state keep that speed. With `ema`,
+    `lookahead`, `project`, `record_norms`, `offload` or `accumulate` on the table, or through
+    `update`, the step is right but as slow as a dense one. So is 8-bit state for a table with fewer
+    than 16 columns or more columns than rows, and with JAX 0.10 on a CPU, a bfloat16 table.
+
+    A rule that mixes rows, such as `lamb`, and any link from Optax raise an error, so give the
+    table its own rule with `partition`. `global_norm` refuses a `Rows` too, but a clip's
+    `grad_norm` in `metrics` has that number.
+
     Args:
         indices: Integers, in any shape. Repeated ones add up, and negative ones count from the end.
             Those out of range are padding, whose values are ignored.

@@ -64,6 +64,9 @@ def _metrics_of(record: Record) -> dict[str, Array]:
 def get_learning_rate(state: Tree, name: str | None = None) -> Array:
     """The pinned rate if there is one, else the rate last used; before any step, the first.
 
+    It reads optx's own links, so a rate inside one of Optax's links or in a plain `scale` is an
+    error.
+
     Args:
         state: An optimizer state. If it is replicated for `pmap`, so is the result.
         name: The link or group to read, where several have a rate.
@@ -155,6 +158,9 @@ def metrics(state: Tree) -> dict[str, Array]:
     the `noise_scale` of `accumulate`, the norms of `record_norms` (vectors for stacked leaves),
     a line search's `value`, `evaluations` and `failed`, and the values in `inject_hyperparams`.
     They are copies, so they outlive a donated state.
+
+    Wrapping a link does not rename it. In a `partition`, a group with one link goes by its label,
+    and the links of a longer group by `label/link`.
 
     Examples:
         >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(1e-3))

@@ -75,6 +75,18 @@ class muon(Rule):
     See Jordan et al. 2024, "Muon: An optimizer for hidden layers in neural networks", and Liu et
     al. 2025, arXiv:2502.16982.
 
+    By default the iteration drops to 16 bits on an accelerator, which is about as exact as its
+    float32 products are with TF32. It does not do so for float64 or complex leaves, or if you set
+    `jax_default_matmul_precision`. On a GPU without TF32, such as a V100, `ns_dtype="float32"` is
+    more exact.
+
+    `init` refuses two layouts that it would misread unless you route them: a stack of kernels
+    beside a stacked bias or scale, and a `weight` whose `bias` matches its first axis, as torch's
+    does.
+
+    `metrics` reports only `learning_rate`. To log `adam_learning_rate` too, use
+    `inject_hyperparams`.
+
     Args:
         learning_rate: A number or a schedule.
         ns_coeffs: `(a, b, c)`, one such triple for each step, `"standard"`, `"dion"`, or

@@ -80,6 +80,17 @@ class soap(Rule):
 
     `jax.grad` cannot follow the gradients into its bases, and raises an error.
 
+    This departs from the paper in two ways. The bases change one step later, so that each serves
+    for the same number of steps. And the paper leaves `v` as it is in a new basis, which would
+    divide one direction by the second moment of another.
+
+    Its products are always in full float32, which is slower on an accelerator. Rounded operands
+    would leak large directions into those that it divides by a tiny `v`. For a TPU, expect large
+    matrices to be slow to compile.
+
+    On a mesh the bases start replicated. To keep them so, give `jit` the `out_shardings` from
+    `state_shardings`.
+
     Args:
         b2: The decay of `v`, `L` and `R`.
         precondition_frequency: The number of steps between changes of basis.

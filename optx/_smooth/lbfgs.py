@@ -27,6 +27,17 @@ class lbfgs(QuasiNewton):
     search finds no lower point, the parameters stay, `metrics` reports `failed`, and the next step
     starts afresh from the gradient.
 
+    The search steps back from a loss that is NaN or infinite. It cannot be differentiated. On an
+    accelerator it takes matrix products in full precision, unless you have set
+    `jax.default_matmul_precision`, so compute your own `value=` in that precision too.
+
+    `freeze`, `skip_nonfinite` and `ema` may join it in a chain. A link that changes the gradient or
+    the step, such as a clip or weight decay, is an error. Under `pmap` or `shard_map`, use
+    `make_step` with its `axis_name`.
+
+    Equal bounds fix an element. Crossed ones are an error, or give NaN if they are JAX arrays. The
+    pair for each element that SciPy's `minimize` takes is an error.
+
     Args:
         learning_rate: The first step that each search tries, as a multiple of L-BFGS's own.
         memory_size: How many steps it remembers. Each takes twice the parameters' memory.

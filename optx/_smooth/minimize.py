@@ -39,6 +39,9 @@ def minimize(
     Each call traces the loss afresh, and compiles only if the program has changed: new arrays do
     not change it. To solve many problems at once, put it under `jit` or `vmap`.
 
+    With a search on up to 1,000 parameters, each parameter also gets a unit of its own. An integer
+    that the loss has a slope in is an error, unless it is frozen.
+
     Args:
         loss: A function from the parameters and `args` to a real scalar.
         params: Where to start, in float32 or float64.

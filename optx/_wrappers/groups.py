@@ -184,6 +184,14 @@ class freeze(Transformation):
     on instead, so that later weight decay still shrinks them; for that, write
     `masked(set_to_zero(), mask)`.
 
+    A stack with frozen layers is still one leaf. So `lamb`, `lars`, `adafactor` and
+    `clip_by_block_rms` take one norm of all its other layers, and `soap` does not keep a frozen
+    layer's state as it is. A link from Optax gets zero gradients for those layers.
+
+    A later link from Optax sees only the leaves that train, and optx fits the extra keywords to
+    match. So give `optax.lbfgs` the whole gradient from `jax.value_and_grad`, and not from
+    `optax.value_and_grad_from_state`.
+
     Args:
         mask: `True` for each leaf to freeze: a tree of booleans shaped like the parameters or a
             prefix of them, or a function that returns one, such as `by_path`. For a leaf, an array

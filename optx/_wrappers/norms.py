@@ -48,6 +48,10 @@ class record_norms(Wrapper):
     They are `record_norms/<group>/grad_norm`, of what goes into `inner`; `update_norm`, of what
     comes out; and `param_norm`, of the parameters after that. `plot.history` draws them.
 
+    Around a guard it shows every step, and a skipped one has an update of zero. Inside a guard,
+    where it must be for `loss_scale`, it shows the last step that was taken. Inside `accumulate` it
+    shows whole steps. Around `freeze` it still measures the frozen gradients.
+
     Args:
         inner: The transformation to watch.
         groups: A tree of labels shaped like the parameters or a prefix of them, or a function that

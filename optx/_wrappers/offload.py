@@ -44,6 +44,11 @@ class offload(Wrapper):
     place it with `jax.device_put`. JAX has no reverse-mode derivative of such a scan. `pmap` keeps
     all state on the device, which draws a warning. `lookahead(reset_state=True)` goes inside.
 
+    `jax.jit(tx.init)` holds about one array on the device at a time. Without `jit`, a call holds
+    them all while it lasts, and so may a step with `muon`, `soap` or `accumulate` inside. Place the
+    parameters with `jax.device_put` before `init`, or the second step compiles again. Orbax
+    restores into host memory, given `tx.init(params)` as its target.
+
     Examples:
         >>> tx, params = optx.offload(optx.adamw(1e-3)), jnp.ones(4)
         >>> params, state = jax.jit(tx.step)(params, params, tx.init(params))

@@ -34,6 +34,9 @@ class project(Transformation):
     averages. Only `lookahead`, `ema` and another `project` may change or follow what it gives.
     Where they or rounding could leave the set, `function` is called again on their result.
 
+    So `function` should not move a point that is already inside. The parameters must start inside
+    the set, and averages stay inside only if it is convex.
+
     Args:
         function: From parameters to parameters, such as one of Optax's projections. It sees float32
             or wider arrays, and `None` for leaves that do not train or are in another group. A leaf

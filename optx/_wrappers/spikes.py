@@ -69,6 +69,9 @@ class skip_spikes(Guard):
     A spike is left out of the mean and deviation, so that it does not hide the next one. If `x`
     stays high, that becomes the new normal after a sixteenth of the window, and at least 2 steps.
 
+    With float16, put it inside `loss_scale`, and pass the unscaled loss. Inside `accumulate`,
+    `watch="value"` judges the last micro-batch of each step.
+
     Args:
         inner: The transformation to protect.
         sigmas: How many standard deviations make a spike; a number or a schedule.
