@@ -7,7 +7,9 @@ losses. This is the only module of optx that imports Optax. For type checkers, `
 each name Optax's own type, so a program that passed before still does.
 """
 
+import functools
 import importlib
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -27,6 +29,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 # `ema`, `freeze`, `lbfgs`, `lookahead` and `muon` are left out, since optx's differ in meaning.
+# So are `constant_schedule` and `join_schedules`: Optax's keep integers, as `MultiSteps` needs.
 _SAME = """
     adabelief adadelta adafactor adagrad adam adamax adamw ademamix lamb lars lion nadam nadamw
     prodigy radam rmsprop schedule_free_adamw sgd
@@ -38,8 +41,8 @@ _SAME = """
     apply_updates chain global_norm incremental_update inject_hyperparams masked multi_transform
     named_chain partition safe_increment
 
-    constant_schedule cosine_decay_schedule cosine_onecycle_schedule exponential_decay
-    join_schedules linear_onecycle_schedule linear_schedule piecewise_constant_schedule
+    cosine_decay_schedule cosine_onecycle_schedule exponential_decay
+    linear_onecycle_schedule linear_schedule piecewise_constant_schedule
     piecewise_interpolate_schedule polynomial_schedule sgdr_schedule warmup_constant_schedule
     warmup_cosine_decay_schedule warmup_exponential_decay_schedule
 """
@@ -60,6 +63,38 @@ class GradientTransformationExtraArgs(
     _optax.GradientTransformationExtraArgs, metaclass=_EitherLibrary
 ):
     """Optax's class, of which optx's transformations count as instances too."""
+
+
+# Optax's wrappers drop the extra keywords, such as `value=`, for any transformation that is not
+# of Optax's own class. So they are given optx's transformations in that class.
+
+
+def _in_optaxs_class(x: Any) -> Any:
+    is_optx = isinstance(x, optx.GradientTransformation)
+    return _optax.GradientTransformationExtraArgs(*x) if is_optx else x
+
+
+def _converting(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def converted(*args: Any, **keywords: Any) -> Any:
+        keywords = {name: _in_optaxs_class(x) for name, x in keywords.items()}
+        return function(*map(_in_optaxs_class, args), **keywords)
+
+    return converted
+
+
+class MultiSteps(_optax.MultiSteps):
+    __doc__ = _optax.MultiSteps.__doc__
+    __init__ = _converting(_optax.MultiSteps.__init__)
+
+
+def _passing_keywords(x: Any) -> Any:
+    """Optax's object `x`, with its arguments converted if any of them is a transformation."""
+    if x is _optax.MultiSteps:
+        return MultiSteps
+    arguments = inspect.signature(x).parameters.values() if inspect.isfunction(x) else ()
+    wraps = any("GradientTransformation" in str(argument.annotation) for argument in arguments)
+    return _converting(x) if wraps else x
 
 
 # Searching a state. optx calls a count `steps`, and has some fields and keys that Optax's lacks.
@@ -88,12 +123,28 @@ def _counts(filtering: _Filter) -> Callable[[Any, Any], bool]:
     return lambda path, x: _is_field_of(path, "RuleState", "InjectState") and is_seen(path, x)
 
 
+def _rule_counts(tree: Any, filtering: _Filter) -> list[tuple[Any, Any]]:
+    """Each rule's count, with its path. First come those of the rules that keep the most slots.
+
+    The counts can differ, as around `MultiSteps`. In Optax, only rules with moments count steps.
+    """
+    find = _optax.tree_utils.tree_get_all_with_path
+    sizes = {path[:-1]: len(slots) for path, slots in find(tree, "slots", _counts(None))}
+    counts = find(tree, "steps", _counts(filtering))
+    return sorted(counts, key=lambda found: -sizes.get(found[0][:-1], 0))
+
+
 def _tree_get(tree: Any, key: Any, default: Any = None, filtering: _Filter = None) -> Any:
     """Optax's `tree_get`, which also finds `"count"` and `"learning_rate"` in optx's states."""
-    if key == "count":  # every rule keeps one, and in a chain they agree
-        counts = _optax.tree_utils.tree_get_all_with_path(tree, "steps", _counts(filtering))
-        default = counts[0][1] if counts else default
+    if key == "count" and (counts := _rule_counts(tree, filtering)):
+        default = counts[0][1]
     return _optax.tree_utils.tree_get(tree, key, default, _as_in_optax(filtering))
+
+
+def _tree_get_all(tree: Any, key: Any, filtering: _Filter = None) -> list[tuple[Any, Any]]:
+    """Optax's `tree_get_all_with_path`, which also finds what `tree_get` does in optx's states."""
+    found = _optax.tree_utils.tree_get_all_with_path(tree, key, _as_in_optax(filtering))
+    return found or (_rule_counts(tree, filtering)[:1] if key == "count" else [])
 
 
 def _tree_set(tree: Any, filtering: _Filter = None, /, **values: Any) -> Any:
@@ -122,7 +173,8 @@ def _names_for(theirs: types.ModuleType, **special: Any) -> dict[str, Any]:
     # It has to be the very function: `tree.scale`, for one, only shares a name with the link.
     links = vars(_optax.contrib) | vars(_optax)
     same = [name for name in _SAME.split() if name in public and public[name] is links.get(name)]
-    names = public | {name: getattr(optx, name) for name in same} | special
+    names = {name: _passing_keywords(x) for name, x in public.items()}
+    names |= {name: getattr(optx, name) for name in same} | special
     # Optax serves its deprecated names, with their warnings, from a `__getattr__`.
     return names | {"__all__": [*names], "__getattr__": lambda name: _from(theirs, name)}
 
@@ -143,10 +195,12 @@ _views = {
     "contrib": _view("contrib", schedule_free_eval_params=_schedule_free_eval_params),
     "schedules": _view("schedules"),
     "transforms": _view("transforms"),
-    "tree_utils": _view("tree_utils", tree_get=_tree_get, tree_set=_tree_set),
+    "tree_utils": _view(
+        "tree_utils", tree_get=_tree_get, tree_get_all_with_path=_tree_get_all, tree_set=_tree_set
+    ),
 }
 if hasattr(_optax, "tree"):  # from Optax 0.2.5
-    _views["tree"] = _view("tree", get=_tree_get, set=_tree_set)
+    _views["tree"] = _view("tree", get=_tree_get, get_all_with_path=_tree_get_all, set=_tree_set)
 
 __version__ = _optax.__version__
 globals().update(
@@ -157,3 +211,7 @@ globals().update(
         **_views,
     )
 )
+# This lets `from optx.compat.losses import ...` work, as it does for the views.
+for _name, _module in vars(_optax).items():
+    if inspect.ismodule(_module) and not _name.startswith("_"):
+        sys.modules.setdefault(f"{__name__}.{_name}", _module)

@@ -55,9 +55,9 @@ class InjectState(NamedTuple):
         return {"count": self.steps} | scalars
 
     @property
-    def inner_state(self) -> State:
-        """Optax's name for the field."""
-        return self.inner
+    def inner_state(self) -> Tree:
+        """Optax's name for the field. For a factory of Optax's, this is that link's own state."""
+        return self.inner["custom"] if [*self.inner] == ["custom"] else self.inner
 
 
 def inject_hyperparams(

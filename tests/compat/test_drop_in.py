@@ -45,9 +45,10 @@ def test_a_type_checker_sees_every_name():
 def test_a_name_is_optxs_unless_its_meaning_differs():
     links = [(m, name) for m in (compat, compat.contrib) for name in public(m) & {*optx.__all__}]
     kept = {name for m, name in links if getattr(m, name) is not getattr(optx, name)}
-    assert set(filter(str.islower, kept)) == {"ema", "freeze", "lbfgs", "lookahead", "muon"}
+    links, schedules = "ema freeze lbfgs lookahead muon", "constant_schedule join_schedules"
+    assert set(filter(str.islower, kept)) == {*links.split(), *schedules.split()}
     assert compat.schedules.linear_schedule is optx.linear_schedule
-    assert compat.ema is optax.ema and compat.MultiSteps is optax.MultiSteps
+    assert compat.ema is optax.ema and issubclass(compat.MultiSteps, optax.MultiSteps)
     assert compat.tree.scale is optax.tree.scale and compat.scale is optx.scale
 
 
@@ -71,6 +72,61 @@ def test_the_classes_hold_both_libraries_and_their_subclasses_only_their_own():
         assert pickle.loads(pickle.dumps(kind(abs, len))) == (abs, len)
     assert isinstance(Own(abs, abs), compat.GradientTransformation)
     assert not isinstance(optx.adam(0.1), Own)
+
+
+WRAPPERS = {
+    "MultiSteps": lambda library, tx: library.MultiSteps(opt=tx, every_k_schedule=1),
+    "apply_if_finite": lambda library, tx: library.apply_if_finite(tx, 3),
+    "flatten": lambda library, tx: library.flatten(tx),
+    "with_extra_args_support": lambda library, tx: library.with_extra_args_support(tx),
+    "transforms": lambda library, tx: library.transforms.apply_if_finite(tx, 3),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_optaxs_wrappers_pass_keywords_on(wrapper):
+    def update(grads, state, params=None, *, factor=1.0):
+        return factor * grads, state
+
+    weigh = compat.GradientTransformationExtraArgs(lambda params: (), update)
+    tx, params = WRAPPERS[wrapper](compat, compat.chain(weigh, compat.sgd(1.0))), jnp.ones(2)
+    assert_close(tx.update(params, tx.init(params), params, factor=0.25)[0], np.full(2, -0.25))
+
+
+def test_multi_steps_takes_a_schedule_of_integers():
+    lengths = [compat.constant_schedule(1), compat.constant_schedule(2)]
+    tx, params = (
+        compat.MultiSteps(compat.sgd(1.0), compat.join_schedules(lengths, [1])),
+        jnp.ones(()),
+    )
+    state = tx.init(params)
+    for _ in range(5):
+        _, state = tx.update(params, state, params)
+    assert state.gradient_step == 3
+
+
+def test_the_count_is_that_of_the_rule_which_has_one_in_optax():
+    def counts(library):
+        waiting = library.MultiSteps(library.adam(0.1), 2).gradient_transformation()
+        tx, params = library.chain(library.add_decayed_weights(0.1), waiting), jnp.ones(2)
+        state = tx.init(params)
+        for _ in range(3):
+            _, state = tx.update(params, state, params)
+        found = library.tree_utils.tree_get_all_with_path(state, "count")
+        return library.tree.get(state, "count"), [count for _, count in found]
+
+    assert counts(compat) == counts(optax) == (1, [1])
+
+
+def test_an_injected_factory_of_optaxs_shows_its_own_state():
+    state = compat.inject_hyperparams(compat.scale_by_yogi)().init(jnp.ones(2))
+    assert isinstance(state.inner_state, optax.ScaleByAdamState)
+
+
+def test_a_submodule_imports_by_its_path():
+    from optx.compat.losses import l2_loss
+
+    assert l2_loss is optax.l2_loss
 
 
 def test_a_key_that_is_not_there_is_as_in_optax():
