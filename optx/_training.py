@@ -31,7 +31,14 @@ from optx._smooth.constraints import within_bounds
 from optx._smooth.method import QuasiNewton, full_precision
 from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, is_trainable, without
-from optx._versions import CAN_REWRITE, axis_size, manual_axes, require_rewriting, varying_axes
+from optx._versions import (
+    CAN_REWRITE,
+    axis_size,
+    manual_axes,
+    require_known_shards,
+    require_rewriting,
+    varying_axes,
+)
 
 _ORDER = "the step takes (params, state, *args) and returns (params, state, value)"
 
@@ -117,6 +124,8 @@ class _TrainingStep:
 
     def step(self, params: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree, Tree]:
         layout, axis_name = Layout(params), self._axis_name
+        if axis_name != ():
+            require_known_shards(manual_axes(), "make_step under shard_map")
         plan = self._tx._plan(layout, differentiated(layout)).plan
         # No link reads the gradient of a leaf that the very first one freezes.
         arrays = without(plan.params, frozen_at_once(plan.route))

@@ -173,7 +173,12 @@ def visit_nodes(tree: Any, visit: Callable[[jax.tree_util.KeyPath, Any], bool]) 
 # Until 0.6
 
 
+def untyped_shard_axes() -> set[Hashable]:
+    """The axes of any `shard_map` around the caller, if JAX cannot tell a shard from a copy."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return set() if _VERSION >= (0, 6) else set(_axes_of_type(mesh, AxisType.Manual))
+
+
 def require_known_shards(axes: tuple[Hashable, ...], feature: str) -> None:
-    """Refuses `shard_map`'s axes, along which an older JAX cannot tell a shard from a copy."""
-    if set(axes) & set(_axes_of_type(jax.sharding.get_abstract_mesh(), AxisType.Manual)):
+    if untyped_shard_axes().intersection(axes):
         _require((0, 6), feature)

@@ -1,12 +1,14 @@
 """Inside `shard_map`, a link that needs a whole leaf or a global norm is told how, or refuses."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import optx
 from tests.helpers import on_devices
-from tests.versions import IS_OLD, needs_new_jax
+from tests.versions import IS_OLD, needs_new_jax, shard_map
 
 SGD = optx.sgd(1.0)
 CLIP = optx.clip_by_global_norm(1.0)
@@ -51,3 +53,11 @@ def test_a_rule_that_needs_whole_leaves_refuses_shards(tx):
     apart = updates_on_shards(optx.skip_nonfinite(tx, axis_name=()), grads)
     alone = tx.update(grads[:2], tx.init(grads[:2]), grads[:2])[0]
     np.testing.assert_allclose(apart[:2], alone, rtol=1e-4)
+
+
+@pytest.mark.parametrize("tx", [optx.adam(0.5), optx.lookahead(optx.sgd(0.5))], ids=["adam", "sgd"])
+def test_init_and_a_step_in_one_shard_map(tx):
+    """Unlike `on_devices`, this leaves JAX's check of replication on in every version."""
+    specs = {"mesh": jax.sharding.Mesh(jax.devices()[:4], ("x",)), "in_specs": P("x")}
+    step = shard_map(lambda p: tx.step(p, p, tx.init(p))[0], **specs, out_specs=P("x"))
+    np.testing.assert_allclose(jax.jit(step)(jnp.ones(4)), 0.5, rtol=1e-5)

@@ -19,7 +19,7 @@ from optx._arrays.sharding import is_explicit
 from optx._arrays.squares import Norm
 from optx._config.arguments import Tree, is_traced
 from optx._trees.leaves import Arrays
-from optx._versions import varying_axes
+from optx._versions import untyped_shard_axes, varying_axes
 
 T = TypeVar("T")
 
@@ -33,6 +33,9 @@ def dispatch(job: Callable[[Backend], Callable[..., T]], *args: object) -> T:
     bind = functools.cache(lambda function: functools.partial(function, *args))
     by_platform = {name: bind(job(backend)) for backend in BACKENDS for name in backend.platforms}
     default = bind(job(_OTHERS))
+    if untyped_shard_axes():
+        # Before JAX 0.6, `shard_map` refuses branches of which only some give a constant.
+        return default()
     others = {name: function for name, function in by_platform.items() if function is not default}
     return lax.platform_dependent(**others, default=default)
 
