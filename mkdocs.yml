@@ -3,35 +3,63 @@ site_description: Fast, composable optimizers for JAX that are right in low prec
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.footer, navigation.sections]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 nav:
-  - Training with optx: index.md
-  - Moving from Optax or torch: migrating.md
-  - Choosing an optimizer: choosing.md
-  - Tuning a run: tuning.md
-  - Fine-tuning layer by layer: layers.md
-  - Recipes: recipes.md
-  - Solving smooth problems: smooth.md
-  - Muon and SOAP: matrices.md
-  - Averaging: averaging.md
-  - Low precision: precision.md
-  - Fitting a model in memory: memory.md
-  - Long runs: long-runs.md
-  - Devices: devices.md
-  - A native loop on a CPU: fused.md
-  - Checkpoints: checkpoints.md
-  - Troubleshooting: troubleshooting.md
-  - Performance: performance.md
-  - Experiments: experiments.md
-  - Architecture: architecture.md
-  - API reference: api.md
-exclude_docs: "*.py"
+  - Getting started:
+      - Installing: index.md
+      - First steps: guide.md
+      - A whole training run: training.md
+      - Moving from Optax or torch: migrating.md
+  - Guides:
+      - Choosing and tuning: tuning.md
+      - Fine-tuning layer by layer: layers.md
+      - Muon and SOAP: matrices.md
+      - Averaging: averaging.md
+      - Low precision: precision.md
+      - Fitting a model in memory: memory.md
+      - Devices: devices.md
+      - Checkpoints: checkpoints.md
+      - Solving smooth problems: smooth.md
+      - Troubleshooting: troubleshooting.md
+  - Examples:
+      - Recipes and scripts: recipes.md
+      - Notebooks:
+          - notebooks/1_tour.md
+          - notebooks/2_paths.md
+          - notebooks/3_averaging.md
+          - notebooks/4_low_precision.md
+          - notebooks/5_functions.md
+          - notebooks/6_diagnosis.md
+          - notebooks/7_tuning.md
+          - notebooks/8_physics.md
+  - Reference:
+      - API:
+          - api/optimizers.md
+          - api/chains.md
+          - api/schedules.md
+          - api/averages.md
+          - api/wrappers.md
+          - api/memory.md
+          - api/state.md
+          - api/solvers.md
+          - api/extending.md
+      - Performance: performance.md
+      - Experiments: experiments.md
+      - Changelog: changelog.md
+  - Internals:
+      - Architecture: architecture.md
+      - The stored format: format.md
+hooks: [docs/pages.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 validation:
+  omitted_files: warn
   anchors: warn
 markdown_extensions:
   - admonition
