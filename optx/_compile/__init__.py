@@ -14,6 +14,7 @@ parts of JAX, so it is all kept here, and is imported only when a feature needs 
     native/       writes, builds and calls the C++ loops of `fused`
     training/     moves the step into the backward pass, for `make_step`
 
+    reuse.py      compiles a solver once, although it is traced on every call
     meshes.py     steers how a step is spread over a mesh
     opaque.py     stops the indices of a `Rows` from being added up
 """

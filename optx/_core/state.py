@@ -146,11 +146,12 @@ def _counts(state: Tree) -> Iterator[Array]:
 def with_first_weights(links: Sequential, state: State, flow: Flow, syncs: bool = False) -> State:
     """On the first step, fills each copy of the weights, such as an average, with the parameters.
 
-    So it does on every step for a frozen part, which the user may have set, as in pruning.
+    The copies that `init` made will not do, because the weights may have been loaded since. The
+    frozen part of a leaf is filled on every step, because the user may have set it, as in pruning.
 
-    The weights may have been loaded after `init`. This runs ahead of every link, and makes the
-    links wait for it. A link that read the old parameters for itself would force a copy of them on
-    every step, since the new ones are written in their place.
+    This runs ahead of every link, and makes the links wait for it. A link that read the old
+    parameters for itself would force a copy of them on every step, since the new ones are written
+    in their place.
 
     A wrapper whose record is `closed` calls this for the state inside it.
     """

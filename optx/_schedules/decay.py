@@ -81,7 +81,11 @@ class polynomial_schedule(BaseSchedule):
 
 
 def _share_done(ramp: linear_schedule | polynomial_schedule, step: Step) -> Array:
-    """A ramp of no steps is at its larger end, since the other is usually 0, and stops training."""
+    """Returns how much of the ramp lies behind `step`, from 0 to 1.
+
+    A ramp of no steps stays at its larger end. The other end is usually 0, which would stop
+    training. A negative length means a constant, as in Optax.
+    """
     done = progress(step, ramp.transition_begin, ramp.transition_steps)
     rises = abs(ramp.end_value) > abs(ramp.init_value)
     runs = (ramp.transition_steps > 0) | (ramp.transition_steps == 0) & rises

@@ -1,6 +1,6 @@
 """The `Backend` table, which lists the jobs that are best done differently on different hardware.
 
-Its defaults, defined here, suit most hardware. `cpu.py`, `gpu.py` and `tpu.py` each replace a few,
+Its defaults, defined here, suit most hardware. `cpu.py` and `accelerators.py` each replace a few,
 and `dispatch.py` picks among them when a step is lowered. So no rule has to name a platform.
 """
 

@@ -7,4 +7,5 @@ traced gradient, and runs it again with the optimizer's step inside.
     gradient.py    finds the gradients that arrive layer by layer, or as a few rows
     passes.py      decides what each backward pass computes, and runs it
     peaks.py       saves a pass when a clip comes before 8-bit state
+    plain.py       takes the gradient and then the step, on a JAX that is too old for the rest
 """
