@@ -15,7 +15,7 @@ COLOURS = {"Optax": "#a6adb5", "optx": "#1f6fb4", "optx, fused": "#e8892b"}
 
 def table(heading):
     """The first table under a heading, as dicts. An empty first cell repeats the one above."""
-    section = (DOCS / "performance.md").read_text().split(f"### {heading}\n")[1]
+    section = (DOCS / "performance.md").read_text().split(f"# {heading}\n")[1]
     lines = section[section.index("\n|") :].strip().split("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     for above, row in itertools.pairwise(rows):
@@ -39,7 +39,8 @@ def kernels(heading, work):
 
 def milliseconds(work):
     rows = {"Optax": "Optax", "optx": "optx", "optx, fused": "`fused`"}
-    return {name: cell("Fused", "ms", work, library) for name, library in rows.items()}
+    heading = "A large model on a CPU"
+    return {name: cell(heading, "ms", work, library) for name, library in rows.items()}
 
 
 def draw(ax, title, source, groups):
