@@ -55,6 +55,7 @@ nav:
       - Architecture: architecture.md
       - The stored format: format.md
 hooks: [docs/pages.py]
+extra_css: [site.css]
 exclude_docs: |
   *.py
   __pycache__/
