@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optx._config import display
-from optx._config.arguments import Tree
+from optx._config.arguments import Tree, Whole
 from optx._core.chain import as_link, chain
 from optx._core.edge import read_inputs
 from optx._core.flow import STEP
@@ -26,7 +26,6 @@ from optx._trees.layout import Layout
 from optx._trees.leaves import Arrays, is_array, is_trainable, pick
 from optx._versions import CAN_REWRITE
 
-_NAMES_SHOWN = 3
 _LONGEST_NAME = 48
 
 
@@ -81,11 +80,16 @@ class Summary:
         )
 
 
-def summary(tx: Any, params: Tree) -> Summary:
+def summary(tx: Any, params: Tree, *, max_names: int | None = 3) -> Summary:
     """Each link's arguments, the leaves that it acts on, and its bytes of state.
 
     Nothing is allocated, and `params` may be `jax.ShapeDtypeStruct`s. The result prints as text,
     and shows as a table in a notebook.
+
+    Args:
+        tx: The optimizer.
+        params: Its parameters.
+        max_names: How many leaves each line names. With `None` it names them all, in full.
 
     Examples:
         >>> tx = optx.adamw(1e-3, mask=optx.by_path({"b": False}, default=True))
@@ -95,6 +99,8 @@ def summary(tx: Any, params: Tree) -> Summary:
           - trains all 2 leaves (5,050)
           - decays 1 leaf (5,000): w
     """
+    if max_names is not None:
+        max_names = int(Whole(1, static=True)("summary: max_names", max_names))
     whole, layout = chain(as_link("summary: tx", tx)), Layout(params)
     _, state = trace_init(whole, params)
     shapes = {
@@ -108,7 +114,11 @@ def summary(tx: Any, params: Tree) -> Summary:
     )
 
     def describe(roles: Mapping[str, Collection[int]]) -> list[str]:
-        return [_describe(role, layout, pick(shapes, own)) for role, own in roles.items() if own]
+        return [
+            _describe(role, layout, pick(shapes, own), max_names)
+            for role, own in roles.items()
+            if own
+        ]
 
     planned = whole._plan(layout, shapes)
     rows = list(_rows(planned, state, describe))
@@ -163,15 +173,16 @@ def _settings(link: Link) -> str:
     return ", ".join(f"{name}={display.shorten(value)}" for name, value in shown)
 
 
-def _describe(role: str, layout: Layout, chosen: Arrays) -> str:
+def _describe(role: str, layout: Layout, chosen: Arrays, max_names: int | None) -> str:
     """One line for a role, such as "decays 1 leaf (5,000): w"."""
     paths = [layout.paths[i] for i in chosen]
     count, leaves = _count(chosen)
     if len(paths) > 1 and len(paths) == sum(map(is_trainable, layout.leaves)):
         return f"{role} all {leaves} ({count:,})"
-    names = ["/".join(path) or "the root" for path in paths[:_NAMES_SHOWN]]
-    names = [n if len(n) <= _LONGEST_NAME else "..." + n[3 - _LONGEST_NAME :] for n in names]
-    more = f" and {len(paths) - _NAMES_SHOWN:,} more" if len(paths) > _NAMES_SHOWN else ""
+    names = ["/".join(path) or "the root" for path in paths[:max_names]]
+    if max_names is not None:
+        names = [n if len(n) <= _LONGEST_NAME else "..." + n[3 - _LONGEST_NAME :] for n in names]
+    more = f" and {len(paths) - len(names):,} more" if len(paths) > len(names) else ""
     return f"{role} {leaves} ({count:,}): {', '.join(names)}{more}"
 
 

@@ -64,6 +64,17 @@ def test_ten_thousand_huge_leaves_stay_short_and_unallocated():
     assert max(map(len, (str(table), table._repr_html_(), pretty(tx), tx._repr_html_()))) < 3000
 
 
+def test_the_summary_names_as_many_leaves_as_it_is_asked_to():
+    tables = ["a", "b", "c", "d" * 60]
+    params = {name: jnp.ones((2, 2)) for name in tables} | {"bias": jnp.ones(2)}
+    tx = optx.adamw(0.1, mask=optx.by_path({"bias": False}, default=True))
+    assert str(optx.summary(tx, params)).endswith("(16): a, b, c and 1 more")
+    assert str(optx.summary(tx, params, max_names=1)).endswith("(16): a and 3 more")
+    assert str(optx.summary(tx, params, max_names=None)).endswith(f"(16): {', '.join(tables)}")
+    with pytest.raises(ValueError, match="max_names must be a whole number"):
+        optx.summary(tx, params, max_names=-1)
+
+
 def test_the_summary_says_how_each_leaf_is_rounded():
     tx = optx.partition({"a": optx.sgd(0.1), "b": optx.kahan(optx.sgd(0.1))}, {"a": "a", "b": "b"})
     text = str(optx.summary(tx, {"a": ONES, "b": ONES}))
