@@ -32,8 +32,8 @@ from optx._trees.leaves import Path, flatten_with_paths
 from optx._versions import within_reach, without_mesh
 
 _OLD_ROUTES = (
-    " If the run began with Optax's muon, or before optx 0.3, give muon its old routes: "
-    "muon_weight_dimension_numbers='2d'."
+    " If the run began with Optax's muon, or with optx's before 0.3, give muon its old "
+    "routes: muon_weight_dimension_numbers='2d'."
 )
 
 

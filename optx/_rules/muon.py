@@ -116,7 +116,8 @@ class muon(Rule):
             does so for each layer along the first axis. Under any of these names, Equinox's layers
             and Flax's attention and `DenseGeneral` are read with their own outputs. `MatrixAxes`,
             or Optax's `MuonDimensionNumbers`, names the axes outright.
-        consistent_rms: If given, the step's root mean square per unit of rate; 0.2 is AdamW's.
+        consistent_rms: If given, about the step's root mean square per unit of rate. AdamW's
+            is near 0.2.
         state_dtype: `"bfloat16"` or `"int8"` stores the moments in less than float32.
         ns_dtype: The dtype of the iteration. By default float32 on a CPU, float16 on a GPU and
             bfloat16 on a TPU.
