@@ -36,6 +36,14 @@ def _require(version: tuple[int, ...], feature: str) -> None:
 POWER_FLUSHES_BASE = _VERSION >= (0, 12, 2)
 
 
+def is_single_device(sharding: jax.sharding.Sharding) -> bool:
+    """Whether an array is on one device and on no mesh. Newer JAX deprecates the class."""
+    shardings: Any = jax.sharding
+    if hasattr(shardings, "is_single_device_sharding"):
+        return shardings.is_single_device_sharding(sharding)
+    return isinstance(sharding, shardings.SingleDeviceSharding)
+
+
 # Until 0.10.2
 
 # `_compile` knows the primitives and the jaxprs of this version and later ones. Before it,

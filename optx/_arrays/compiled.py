@@ -19,7 +19,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from optx._config.arguments import Tree
-from optx._versions import Ref
+from optx._versions import Ref, is_single_device
 
 MOST_PROGRAMS = 64
 # The time to compile grows with the number of arrays. Beyond this many, the leaves run one by one,
@@ -61,7 +61,7 @@ class Arguments:
         arrays = [leaves[i] for i in positions.on_device]
         if any(x.committed for x in arrays):
             places = {x.sharding for x in arrays}
-            if len(places) > 1 or not all(map(_is_one_device, places)):
+            if len(places) > 1 or not all(map(is_single_device, places)):
                 raise NotCompiled
 
     def call(self, function: _Function, static: Hashable, inputs: Tree = None) -> tuple[Tree, ...]:
@@ -79,10 +79,6 @@ class Arguments:
             (self._structures[x] if isinstance(x, int) else x).unflatten([values[i] for i in where])
             for x, where in outputs.trees
         )
-
-
-def _is_one_device(sharding: object) -> bool:
-    return isinstance(sharding, jax.sharding.SingleDeviceSharding)
 
 
 class _Positions(NamedTuple):
