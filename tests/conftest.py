@@ -53,6 +53,11 @@ def pytest_configure(config):
     jax.monitoring.register_event_duration_secs_listener(_count_compilation)
 
 
+def pytest_sessionfinish():
+    """Spares pytest's last collections, which take so long that a worker is interrupted."""
+    gc.freeze()
+
+
 def _selected_entries(only=None, skip=None, where=lambda tx: True):
     """Entries that have the tag `only`, lack the tag `skip`, and for which `where(tx)` holds."""
     from tests import catalog

@@ -20,6 +20,7 @@ def statuses(printed):
     return {x[:28].strip(): x[28:].split()[0] for x in printed.splitlines() if x.startswith("  ")}
 
 
+@pytest.mark.full
 def test_a_broken_rule_fails_and_the_rest_go_on(untimed, monkeypatch, capsys):
     def crash(*_):
         raise RuntimeError("out of memory")

@@ -198,6 +198,7 @@ def test_shard_map(tx, expected):
     agree(jax.device_get(run(stack([stack(gradients(STEPS))] * 4))), expected)
 
 
+@pytest.mark.quick("adamw-*", "adafactor-*", "int8-state-*", "muon-*")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_state_is_sharded_like_the_parameters(tx, expected, axis_type):
     sharding = NamedSharding(make_mesh((4,), ("data",), (axis_type,)), P("data"))

@@ -62,7 +62,7 @@ def extremes(dtype):
     return array
 
 
-@pytest.mark.quick("adamw", "kahan-accumulate-scale", "skip_nonfinite")
+@pytest.mark.quick("adamw", "skip_nonfinite")
 def test_a_leaf_with_no_gradient_comes_back_bit_for_bit(tx):
     """Proved from the program: each such leaf is returned as it came in, or else it is run."""
     with enable_x64():

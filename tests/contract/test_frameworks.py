@@ -47,6 +47,7 @@ def test_init_takes_refs_and_host_memory(tx):
         assert_same_bits((tx.init(other), 0), (expected, 0))
 
 
+@pytest.mark.quick("adamw", "partition", "muon")
 def test_refs_and_boxes_get_the_updates_of_plain_arrays(tx):
     params, grads = random_tree(), random_tree(1)
 

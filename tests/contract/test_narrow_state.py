@@ -91,6 +91,7 @@ def is_wide_by_default(tx):
     return bool(storage_fields(rule)) and not any(getattr(rule, x) for x in storage_fields(rule))
 
 
+@pytest.mark.quick("adamw")
 @pytest.mark.catalog(where=is_wide_by_default)
 def test_narrow_state_does_not_blow_a_step_up(tx):
     wide = {name: largest_move(tx, grads) for name, grads in GRADIENTS.items()}

@@ -123,7 +123,7 @@ def nudged(values, i):
     return step, [np.add(values, k * step * (np.arange(len(values)) == i)) for k in (1, 2)]
 
 
-@pytest.mark.quick("adamw", "schedule_free_adamw")
+@pytest.mark.quick("adamw")
 @pytest.mark.catalog(where=numbers_of)
 def test_arrays_batches_and_derivatives(tx, tags, entry, x64):
     # At its default, Adafactor's first step is exactly at the kink of its clip.

@@ -1,6 +1,7 @@
 """Renaming links, labels or keys changes no number."""
 
 import jax
+import pytest
 
 import optx
 from tests.helpers import assert_same_bits, gradients, random_tree, through_step
@@ -26,6 +27,7 @@ def outcome(tx, tags, word):
     return params, optx.eval_params(state, params), logs, restored, unwrapped
 
 
+@pytest.mark.quick("adamw", "partition", "muon")
 def test_no_name_has_a_meaning_of_its_own(tx, tags):
     expected = outcome(tx, tags, "plain")
     for word in RESERVED:

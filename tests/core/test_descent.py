@@ -74,6 +74,7 @@ LINKS = {
 }
 
 
+@pytest.mark.full
 def test_step_refuses_exactly_the_chains_that_climb():
     """On p²/2 from 1, `update` shows which way each chain of up to three links really goes."""
     for names in (x for n in (1, 2, 3) for x in itertools.product(LINKS, repeat=n)):

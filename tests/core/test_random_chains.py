@@ -68,6 +68,7 @@ def test_step_agrees_with_update_and_types_never_change(shapes, links, wrap):
         assert_close(a, b, tolerance, tolerance)
 
 
+@pytest.mark.full
 @quick
 @given(trees, chains, st.data())
 def test_nested_chains_agree_with_flat_ones(shapes, links, data):

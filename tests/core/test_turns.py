@@ -61,6 +61,7 @@ def test_the_norm_of_float16_leaves():
     assert jax.jit(optx.global_norm)(tree) == np.inf
 
 
+@pytest.mark.full
 def test_grad_and_vmap():
     params, grads = random_tree(shapes=SHAPES), gradients(2, shapes=SHAPES)
 

@@ -109,7 +109,7 @@ def assert_wrapping_goes_on(tx, params, old):
         np.testing.assert_equal(*(jax.tree.leaves(jax.device_get(x)) for x in (back, old)))
 
 
-@pytest.mark.quick("chain", "partition", "inject_hyperparams", "int8-state", "scheduled-window")
+@pytest.mark.quick("chain", "partition", "inject_hyperparams", "scheduled-window")
 @pytest.mark.parametrize("name", ALL)
 def test_wrapping_and_unwrapping_an_entry(name):
     assert_wrapping_goes_on(ALL[name](RATE), random_tree(), made_up(name))

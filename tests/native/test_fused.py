@@ -189,6 +189,7 @@ def test_the_norm_of_gradients_of_any_size(dtype):
         np.testing.assert_allclose(step(grads), exact, 1e-6)
 
 
+@pytest.mark.full
 def test_many_leaves_and_chunks_in_place():
     shapes = [(3, 50_021), *[(i + 1,) for i in range(20)]]
     params, grads = random_tree(0, shapes=shapes), random_tree(1, shapes=shapes)
@@ -266,6 +267,7 @@ def test_a_linear_step_can_be_transposed():
     assert_close(jax.linear_transpose(step, x, x)(x), (-0.25 * x, x))
 
 
+@pytest.mark.quick("one case")
 @pytest.mark.filterwarnings("ignore:fused leaves")
 @pytest.mark.parametrize("name", ["one case", pytest.param("wide product", marks=needs_new_jax)])
 def test_unusual_forms_of_known_primitives(name):

@@ -107,7 +107,7 @@ def random_loss(rng, log):
     return lambda p, x: jnp.mean(functools.reduce(lambda x, f: f(p, x), stages, x) ** 2)
 
 
-@pytest.mark.quick("0", "1", "2")
+@pytest.mark.quick("0")
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_loss(seed):
     log, tx = [], [ADAMW, CLIPPED, optx.accumulate(CLIPPED, 2)][seed % 3]

@@ -72,7 +72,7 @@ def test_against_torch(name, view):
     assert_close(trained(view, ours, table, grads)[0], weight.detach().numpy(), 1e-4)
 
 
-@pytest.mark.quick("adamw", "adafactor", "int8-state", "skip_nonfinite")
+@pytest.mark.quick("adamw", "adafactor", "skip_nonfinite")
 def test_the_catalogue(entry, tx):
     """With every row named it is the dense step, and with some, `jit` changes nothing."""
     params = random_tree(shapes={"w": (LENGTH, 3), "b": (3,)})
@@ -315,6 +315,7 @@ class row_adagrad(optx.Rule):
         return -same(g) / slots.size[:, None]
 
 
+@pytest.mark.quick("through_update")
 @pytest.mark.parametrize("view", [jitted, through_step, through_update])
 def test_other_rows_are_left_alone(view):
     table, ones = jnp.zeros((3, 3)), Rows(jnp.array([1]), jnp.ones((1, 3)))
