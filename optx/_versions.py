@@ -37,11 +37,13 @@ POWER_FLUSHES_BASE = _VERSION >= (0, 12, 2)
 
 
 def is_single_device(sharding: jax.sharding.Sharding) -> bool:
-    """Whether an array is on one device and on no mesh. Newer JAX deprecates the class."""
-    shardings: Any = jax.sharding
-    if hasattr(shardings, "is_single_device_sharding"):
-        return shardings.is_single_device_sharding(sharding)
-    return isinstance(sharding, shardings.SingleDeviceSharding)
+    """Whether `sharding` puts an array on one device, with no mesh.
+
+    JAX 0.12.2 has a function for this, and warns at any use of `SingleDeviceSharding`.
+    """
+    if hasattr(jax.sharding, "is_single_device_sharding"):
+        return jax.sharding.is_single_device_sharding(sharding)
+    return isinstance(sharding, _OLD.sharding.SingleDeviceSharding)
 
 
 # Until 0.10.2

@@ -54,7 +54,10 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish():
-    """Spares pytest's last collections, which take so long that a worker is interrupted."""
+    """Hides what is still alive from the garbage collections that pytest runs as it exits.
+
+    JAX's caches make those so slow that xdist interrupts the worker, which prints a traceback.
+    """
     gc.freeze()
 
 

@@ -89,7 +89,8 @@ def summary(tx: Any, params: Tree, *, max_names: int | None = 3) -> Summary:
     Args:
         tx: The optimizer.
         params: Its parameters.
-        max_names: How many leaves each line names. With `None` it names them all, in full.
+        max_names: How many leaves each line names. With `None` it names them all, in full. A line
+            that applies to every leaf says "all" instead.
 
     Examples:
         >>> tx = optx.adamw(1e-3, mask=optx.by_path({"b": False}, default=True))

@@ -31,7 +31,7 @@ def averages(state):
             yield from averages(value)
 
 
-@pytest.mark.quick("?")
+@pytest.mark.quick("[0-9]")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OPTX_TEST_NESTINGS", 24))))
 def test_a_random_nesting_against_numpy(seed):
     rng = np.random.default_rng(seed)
